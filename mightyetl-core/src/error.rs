@@ -1,0 +1,144 @@
+//! One error type, sorted by what the caller does next.
+
+use std::fmt::{self, Display};
+
+/// The result of anything in mightyETL that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What happens after an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// It may pass: the pipeline backs off, reopens its ends and replays.
+    Transient,
+    /// One record cannot be handled. The pipeline stops before its checkpoint passes that record.
+    Record,
+    /// A descriptor or an option is wrong, whatever the servers say.
+    Config,
+    /// A person has to act. The pipeline stops.
+    Fatal,
+}
+
+/// A cause, where it happened and how to put it right. It never holds secrets or row values.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: ErrorKind,
+    cause: String,
+    remedy: Option<String>,
+    table: Option<String>,
+    column: Option<String>,
+    position: Option<String>,
+}
+
+impl Error {
+    /// An error of the given kind.
+    pub fn new(kind: ErrorKind, cause: impl Display) -> Self {
+        let cause = cause.to_string();
+        Self(Box::new(Details { kind, cause, remedy: None, table: None, column: None, position: None }))
+    }
+
+    /// An [`ErrorKind::Transient`] error.
+    pub fn transient(cause: impl Display) -> Self {
+        Self::new(ErrorKind::Transient, cause)
+    }
+
+    /// An [`ErrorKind::Record`] error.
+    pub fn record(cause: impl Display) -> Self {
+        Self::new(ErrorKind::Record, cause)
+    }
+
+    /// An [`ErrorKind::Config`] error.
+    pub fn config(cause: impl Display) -> Self {
+        Self::new(ErrorKind::Config, cause)
+    }
+
+    /// An [`ErrorKind::Fatal`] error.
+    pub fn fatal(cause: impl Display) -> Self {
+        Self::new(ErrorKind::Fatal, cause)
+    }
+
+    /// Says what to do about it.
+    pub fn with_remedy(mut self, remedy: impl Display) -> Self {
+        self.0.remedy = Some(remedy.to_string());
+        self
+    }
+
+    /// Says what was being done, in front of the cause.
+    pub fn context(mut self, doing: impl Display) -> Self {
+        self.0.cause = format!("{doing}: {}", self.0.cause);
+        self
+    }
+
+    /// Names the table.
+    pub fn in_table(mut self, table: impl Display) -> Self {
+        self.0.table = Some(table.to_string());
+        self
+    }
+
+    /// Names the column.
+    pub fn in_column(mut self, column: impl Display) -> Self {
+        self.0.column = Some(column.to_string());
+        self
+    }
+
+    /// Names the position in the source.
+    pub fn at(mut self, position: impl Display) -> Self {
+        self.0.position = Some(position.to_string());
+        self
+    }
+
+    /// What happens next.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Whether trying again may help.
+    pub fn is_transient(&self) -> bool {
+        self.0.kind == ErrorKind::Transient
+    }
+
+    /// What went wrong, without the place or the remedy.
+    pub fn cause(&self) -> &str {
+        &self.0.cause
+    }
+
+    /// What to do about it.
+    pub fn remedy(&self) -> Option<&str> {
+        self.0.remedy.as_deref()
+    }
+
+    /// The table it happened in.
+    pub fn table(&self) -> Option<&str> {
+        self.0.table.as_deref()
+    }
+
+    /// The column it happened in.
+    pub fn column(&self) -> Option<&str> {
+        self.0.column.as_deref()
+    }
+
+    /// The source position it happened at.
+    pub fn position(&self) -> Option<&str> {
+        self.0.position.as_deref()
+    }
+}
+
+impl Display for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.cause)?;
+        let places = [("table", &self.table), ("column", &self.column), ("at", &self.position)];
+        let places: Vec<_> =
+            places.iter().filter_map(|(label, place)| Some(format!("{label} {}", place.as_ref()?))).collect();
+        if !places.is_empty() {
+            write!(f, " ({})", places.join(", "))?;
+        }
+        match &self.remedy {
+            Some(remedy) => write!(f, "\n  remedy: {remedy}"),
+            None => Ok(()),
+        }
+    }
+}
