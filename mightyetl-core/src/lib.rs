@@ -1,5 +1,37 @@
-//! The data model, traits and engine of mightyETL.
+//! The data model, traits and engine of mightyETL. It knows no database, broker or HTTP server.
+//!
+//! A [`Pipeline`] moves [`Batch`]es from a [`Source`], through [`Transform`]s, to [`Target`]s. A target says with a
+//! [`Checkpoint`] how far it has got, and the source resumes from there.
 
+mod batch;
+mod change;
+mod checkpoint;
+mod context;
+mod engine;
 mod error;
+mod handle;
+mod pipeline;
+mod source;
+mod status;
+mod stream;
+mod table;
+mod target;
+mod transform;
 
+/// The attribute that an implementation of [`Source`], [`Transform`] or [`Target`] needs.
+pub use async_trait::async_trait;
+
+pub use batch::{Batch, Draft, Iter};
+pub use change::{Cell, Change, Op, Row, Transaction};
+pub use checkpoint::{Checkpoint, Lane, Offset, Position, Resume};
+pub use context::{Context, Limits};
+pub use engine::Feed;
 pub use error::{Error, ErrorKind, Result};
+pub use handle::Handle;
+pub use pipeline::{Outcome, Pipeline};
+pub use source::{Catalog, Source};
+pub use status::{CopyProgress, LogStatus, Phase, Status};
+pub use stream::{Deliveries, Delivery};
+pub use table::{Column, Table, TableName, Type};
+pub use target::{Durable, Holds, Target, for_each, for_each_batch};
+pub use transform::{Output, Transform, filter, map};

@@ -1,0 +1,215 @@
+//! Borrowed views of a batch: changes, rows and cells.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::batch::{Entry, Span};
+use crate::{Batch, Offset, Table};
+
+/// What happened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// A row that was already there, read by a copy or a finite source. It has an `after` row.
+    Read,
+    /// A new row. It has an `after` row.
+    Insert,
+    /// A changed row. It has an `after` row, and a `before` row if the source sent one, as it does when the key changes.
+    Update,
+    /// A removed row. Its `before` row holds at least the key.
+    Delete,
+    /// Every row of the table is gone. Tables that one statement emptied are adjacent in one batch.
+    Truncate,
+    /// The table is new to the pipeline, or has a new definition from here on.
+    Schema,
+    /// A message that an application wrote into the log. Its `after` row has the shape of [`Table::messages`].
+    Message,
+    /// A record for a topic of its own. Its `after` row has the columns `topic`, `key` and `payload`, in that
+    /// order; any further columns are headers.
+    Publish,
+}
+
+impl Op {
+    /// Its name in lower case.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Insert => "insert",
+            Self::Update => "update",
+            Self::Delete => "delete",
+            Self::Truncate => "truncate",
+            Self::Schema => "schema",
+            Self::Message => "message",
+            Self::Publish => "publish",
+        }
+    }
+}
+
+/// One column of one row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cell<'a> {
+    /// SQL NULL.
+    Null,
+    /// The source did not send it: a large value that an update left alone, or a column outside an old row's key.
+    Unchanged,
+    /// A value, in the lossless text form that its column's [`Type`](crate::Type) describes.
+    Value(&'a str),
+}
+
+impl<'a> Cell<'a> {
+    /// The text, if there is a value.
+    pub fn value(self) -> Option<&'a str> {
+        match self {
+            Self::Value(text) => Some(text),
+            Self::Null | Self::Unchanged => None,
+        }
+    }
+}
+
+impl<'a> From<&'a str> for Cell<'a> {
+    fn from(text: &'a str) -> Self {
+        Self::Value(text)
+    }
+}
+
+impl<'a> From<Option<&'a str>> for Cell<'a> {
+    fn from(text: Option<&'a str>) -> Self {
+        text.map_or(Self::Null, Self::Value)
+    }
+}
+
+/// A cell for each column of a table.
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    table: &'a Table,
+    text: &'a str,
+    spans: &'a [Span],
+}
+
+impl<'a> Row<'a> {
+    /// The schema that it was written under.
+    #[inline]
+    pub fn table(self) -> &'a Table {
+        self.table
+    }
+
+    /// The cell of the column at `index`.
+    ///
+    /// # Panics
+    /// If the table has no such column.
+    #[inline]
+    pub fn cell(self, index: usize) -> Cell<'a> {
+        self.spans[index].cell(self.text)
+    }
+
+    /// Every cell, in column order.
+    #[inline]
+    pub fn cells(self) -> impl ExactSizeIterator<Item = Cell<'a>> + Clone {
+        self.spans.iter().map(move |span| span.cell(self.text))
+    }
+
+    /// The cells of the key, in key order.
+    #[inline]
+    pub fn key(self) -> impl ExactSizeIterator<Item = Cell<'a>> + Clone {
+        self.table.key.iter().map(move |&index| self.cell(index))
+    }
+}
+
+impl fmt::Debug for Row<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.table.columns.iter().map(|column| &column.name).zip(self.cells())).finish()
+    }
+}
+
+/// The source transaction that changes belong to, or the snapshot that rows were read under.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Transaction {
+    /// The source's number for it. `None` outside any transaction.
+    pub id: Option<u64>,
+    /// When it committed, or when the snapshot was taken, in microseconds since 1970.
+    pub time_us: i64,
+    /// Where in the source's log the transaction before it ended, if known.
+    pub previous_commit: Option<u64>,
+    /// The server that it was replicated from, and its position in that server's log.
+    pub origin: Option<(Arc<str>, u64)>,
+    /// Whether a target may already reflect its rows, because a copy was resumed under a later snapshot. A target
+    /// then upserts what it would insert, and accepts an update or a delete of a row that is not there.
+    pub overlaps_copy: bool,
+}
+
+/// One thing that happened in the source.
+#[derive(Clone, Copy)]
+pub struct Change<'a> {
+    pub(crate) batch: &'a Batch,
+    pub(crate) entry: &'a Entry,
+}
+
+impl<'a> Change<'a> {
+    /// What happened.
+    #[inline]
+    pub fn op(self) -> Op {
+        self.entry.op
+    }
+
+    /// The schema that it was written under. Changes under one schema share the `Arc`, so its address is a cheap
+    /// cache key for as long as a clone is held.
+    #[inline]
+    pub fn table(self) -> &'a Arc<Table> {
+        &self.batch.tables[self.entry.table as usize]
+    }
+
+    /// The row as it was.
+    #[inline]
+    pub fn before(self) -> Option<Row<'a>> {
+        self.entry.has_before.then(|| self.row(0))
+    }
+
+    /// The row as it is now.
+    #[inline]
+    pub fn after(self) -> Option<Row<'a>> {
+        self.entry.has_after.then(|| self.row(usize::from(self.entry.has_before)))
+    }
+
+    /// Whether this is an update that gives the row another key.
+    pub fn changes_key(self) -> bool {
+        self.before().zip(self.after()).is_some_and(|(before, after)| !before.key().eq(after.key()))
+    }
+
+    /// Its place in the batch's lane.
+    #[inline]
+    pub fn offset(self) -> Offset {
+        self.entry.offset
+    }
+
+    /// Where the source's log has it, such as a row's own LSN. It orders nothing.
+    #[inline]
+    pub fn log_position(self) -> u64 {
+        self.entry.log_position
+    }
+
+    /// Its transaction. Adjacent changes of one transaction return the same reference.
+    #[inline]
+    pub fn transaction(self) -> &'a Transaction {
+        &self.batch.transactions[self.entry.transaction as usize]
+    }
+
+    #[inline]
+    fn row(self, nth: usize) -> Row<'a> {
+        let table = self.table();
+        let width = table.columns.len();
+        let first = self.entry.first_span as usize + nth * width;
+        Row { table, text: &self.batch.text, spans: &self.batch.spans[first..first + width] }
+    }
+}
+
+impl fmt::Debug for Change<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Change")
+            .field("op", &self.op())
+            .field("table", &format_args!("{}", self.table().name))
+            .field("before", &self.before())
+            .field("after", &self.after())
+            .finish()
+    }
+}

@@ -1,0 +1,123 @@
+//! The source's end of the queues to the targets.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
+
+use crate::{Batch, Context, Error, Op, Result, Resume, Transform, transform};
+
+/// What a target's writer takes from its queue.
+#[derive(Clone)]
+pub(super) enum Item {
+    /// A batch keeps its share of the queue's bytes until the slowest target has written it.
+    Batch(Arc<(Batch, OwnedSemaphorePermit)>),
+    /// Asks for a commit of everything before it. Barriers are numbered from 1.
+    Barrier(u64),
+    /// A finite source has sent everything.
+    Finished,
+}
+
+/// The writers' queues, which all get the same items in the same order.
+pub(super) struct Queues {
+    pub(super) senders: Vec<mpsc::UnboundedSender<Item>>,
+    pub(super) barriers: u64,
+}
+
+/// Barriers that the writers have made durable, and the one that stands for having caught up.
+#[derive(Default)]
+pub(super) struct Barriers {
+    pub(super) passed: Vec<u64>,
+    pub(super) caught_up: Option<u64>,
+}
+
+impl Barriers {
+    pub(super) fn all_passed(&self, barrier: u64) -> bool {
+        self.passed.iter().all(|&passed| passed >= barrier)
+    }
+}
+
+/// Takes a source's batches to the targets, and tells it what they hold. Clones feed the same pipeline.
+#[derive(Clone)]
+pub struct Feed {
+    pub(super) context: Context,
+    pub(super) transforms: Arc<[Arc<dyn Transform>]>,
+    pub(super) room: Arc<Semaphore>,
+    pub(super) queues: Arc<Mutex<Queues>>,
+    pub(super) barriers: watch::Sender<Barriers>,
+    pub(super) durable: watch::Sender<Resume>,
+}
+
+impl Feed {
+    /// The pipeline that it feeds.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Transforms a batch and queues it for every target, waiting for room. Cancelled, it queues nothing.
+    ///
+    /// Batches of one lane are sent one after the other. Those of different lanes may be sent at once.
+    pub async fn send(&self, mut batch: Batch) -> Result<()> {
+        batch.seal();
+        let rows = count_rows(&batch);
+        for step in self.transforms.iter() {
+            if !batch.is_empty() {
+                batch = transform::apply(step.as_ref(), batch).await?;
+            }
+        }
+        let share = (batch.size() + size_of::<Batch>()).min(self.context.limits.queue_bytes as usize);
+        let permit = self.room.clone().acquire_many_owned(share as u32).await.map_err(|_| ended())?;
+        self.enqueue(|_| Item::Batch(Arc::new((batch, permit))));
+        self.context.report(|status| status.rows_read += rows);
+        Ok(())
+    }
+
+    /// Waits until everything sent so far is durable in every target. Not to be called in mid-transaction.
+    pub async fn flush(&self) -> Result<()> {
+        let barrier = self.barrier();
+        self.barriers.subscribe().wait_for(|barriers| barriers.all_passed(barrier)).await.map_err(|_| ended())?;
+        Ok(())
+    }
+
+    /// Says that all that the source held when the run began has been sent.
+    pub fn caught_up(&self) {
+        let barrier = self.barrier();
+        self.barriers.send_modify(|barriers| _ = barriers.caught_up.get_or_insert(barrier));
+    }
+
+    /// What the targets hold durably, as it changes. A source acknowledges no more than this.
+    pub fn durable(&self) -> watch::Receiver<Resume> {
+        self.durable.subscribe()
+    }
+
+    fn barrier(&self) -> u64 {
+        self.enqueue(|barriers| {
+            *barriers += 1;
+            Item::Barrier(*barriers)
+        })
+    }
+
+    /// Queues an item for every writer, and returns the number of the latest barrier.
+    pub(super) fn enqueue(&self, item: impl FnOnce(&mut u64) -> Item) -> u64 {
+        let mut queues = self.queues.lock().expect("nothing panics under this lock");
+        let item = item(&mut queues.barriers);
+        for sender in &queues.senders {
+            // A writer that is gone has failed, and the engine is about to end this attempt with its error.
+            _ = sender.send(item.clone());
+        }
+        queues.barriers
+    }
+
+    /// Lets the writers finish what is queued, even if the source has kept a clone.
+    pub(super) fn close(&self) {
+        self.room.close();
+        self.queues.lock().expect("nothing panics under this lock").senders.clear();
+    }
+}
+
+fn ended() -> Error {
+    Error::transient("the pipeline no longer takes batches")
+}
+
+pub(super) fn count_rows(batch: &Batch) -> u64 {
+    batch.entries.iter().filter(|entry| entry.op != Op::Schema).count() as u64
+}

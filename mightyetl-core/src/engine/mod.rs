@@ -1,0 +1,204 @@
+//! Runs a pipeline.
+//!
+//! There is one way to recover from anything: close both ends, reopen them, ask each target what it holds, replay
+//! from the least of those, and let each target skip what it has. A restart of the process takes the same path as a
+//! lost connection, so neither is a special case.
+
+mod feed;
+mod outlet;
+mod state;
+mod writer;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+use tokio::sync::{Mutex, Semaphore, mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+pub use self::feed::Feed;
+use self::feed::{Barriers, Item, Queues};
+pub(crate) use self::outlet::Outlet;
+use crate::{Checkpoint, Context, Error, Outcome, Phase, Result, Resume, Source, Transform};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(50);
+
+pub(crate) struct Engine {
+    pub(crate) context: Context,
+    pub(crate) source: Box<dyn Source>,
+    pub(crate) transforms: Arc<[Arc<dyn Transform>]>,
+    /// Each writer's task holds its outlet's lock, and gives it back however it ends.
+    pub(crate) outlets: Vec<Arc<Mutex<Outlet>>>,
+    pub(crate) until_caught_up: bool,
+    pub(crate) again: bool,
+    pub(crate) stop: watch::Sender<bool>,
+    /// What the targets held when last heard. Empty until they have opened once.
+    pub(crate) durable: watch::Sender<Resume>,
+}
+
+impl Engine {
+    pub(crate) async fn run(mut self) -> Result<Outcome> {
+        let outcome = self.retry().await;
+        self.context.report(|status| {
+            status.phase = match &outcome {
+                Ok(Outcome::Finished | Outcome::AlreadyFinished) => {
+                    status.caught_up = true;
+                    Phase::Finished
+                }
+                Ok(Outcome::CaughtUp | Outcome::Stopped) => Phase::Stopped,
+                Err(error) => {
+                    status.last_error = Some(error.to_string());
+                    Phase::Failed
+                }
+            }
+        });
+        outcome
+    }
+
+    async fn retry(&mut self) -> Result<Outcome> {
+        let (started, limits) = (Instant::now(), self.context.limits.clone());
+        let mut backoff = FIRST_BACKOFF;
+        let mut was_standby = false;
+        loop {
+            let attempted = Instant::now();
+            let outcome = self.attempt().await;
+            let durable = self.durable.borrow().clone();
+            self.source.close(&durable).await;
+            join_all(self.outlets.iter().map(|outlet| async { outlet.lock().await.close().await })).await;
+
+            was_standby |= self.context.status.borrow().phase == Phase::Standby;
+            let patient = was_standby || !durable.held.is_empty() || started.elapsed() < limits.startup_patience;
+            let error = match outcome {
+                Err(error) if error.is_transient() && patient && !*self.stop.borrow() => error,
+                outcome => return outcome,
+            };
+            if attempted.elapsed() > limits.max_backoff {
+                backoff = FIRST_BACKOFF;
+            }
+            backoff = backoff.min(limits.max_backoff);
+            tracing::warn!(pipeline = self.context.name(), "{}; trying again in {backoff:?}", error.cause());
+            self.context
+                .report(|status| (status.phase, status.last_error) = (Phase::Retrying, Some(error.to_string())));
+            tokio::select! {
+                () = stopped(&self.stop) => return Ok(Outcome::Stopped),
+                () = sleep(backoff) => backoff *= 2,
+            }
+        }
+    }
+
+    async fn attempt(&mut self) -> Result<Outcome> {
+        let stop = self.stop.clone();
+        let from = tokio::select! {
+            from = self.open() => from?,
+            () = stopped(&stop) => return Ok(Outcome::Stopped),
+        };
+        self.durable.send_replace(from.clone());
+        if from.is_finished() {
+            return Ok(Outcome::AlreadyFinished);
+        }
+        self.context.report(|status| status.phase = Phase::Streaming);
+
+        let (feed, mut writers) = self.start_writers(&from);
+        let caught_up = async {
+            let mut barriers = feed.barriers.subscribe();
+            _ = barriers.wait_for(|barriers| barriers.caught_up.is_some_and(|at| barriers.all_passed(at))).await;
+            feed.context.report(|status| status.caught_up = true);
+            if !self.until_caught_up {
+                std::future::pending::<()>().await;
+            }
+        };
+        let outcome = tokio::select! {
+            sent = self.source.run(from, &feed) => sent.map(|()| Outcome::Finished),
+            () = caught_up => Ok(Outcome::CaughtUp),
+            () = stopped(&stop) => Ok(Outcome::Stopped),
+            Err(error) = finish(&mut writers) => return Err(error),
+        };
+        if matches!(outcome, Ok(Outcome::Finished)) {
+            feed.enqueue(|_| Item::Finished);
+        }
+        // What a failed source did send is sound, so the targets commit it too.
+        feed.close();
+        let stop_timeout = self.context.limits.stop_timeout;
+        let drained = tokio::select! {
+            drained = finish(&mut writers) => drained,
+            () = async { stopped(&stop).await; sleep(stop_timeout).await } => Err(late(stop_timeout)),
+            () = sleep(stop_timeout), if outcome.is_err() => Err(late(stop_timeout)),
+        };
+        outcome.and_then(|outcome| drained.map(|()| outcome))
+    }
+
+    /// Opens the source and then the targets: only the active instance may shut other writers out.
+    async fn open(&mut self) -> Result<Resume> {
+        self.context.catalog = Arc::new(self.source.open(&self.context).await?);
+        let context = &self.context;
+        let kept = try_join_all(self.outlets.iter().map(|outlet| async { outlet.lock().await.open(context).await }));
+        let kept = kept.await?;
+
+        let source: Arc<str> = context.catalog.identity.as_str().into();
+        let epoch = kept.iter().flatten().map(|held| held.epoch).max().unwrap_or(0) + u64::from(self.again);
+        let fresh = Arc::new(Checkpoint { source: source.clone(), epoch, ..Checkpoint::default() });
+        let mut held = Vec::new();
+        for (outlet, kept) in self.outlets.iter().zip(kept) {
+            held.push(match kept {
+                Some(kept) if kept.epoch < epoch => {
+                    outlet.lock().await.reset(&fresh).await?;
+                    Some(fresh.clone())
+                }
+                Some(kept) if kept.lanes.is_empty() && !kept.finished => Some(fresh.clone()),
+                kept => kept.map(Arc::new),
+            });
+        }
+        self.again = false;
+
+        // A target without a position goes on from where it got in this run, or else from where the others are.
+        let lasting = Resume { held: held.iter().flatten().cloned().collect(), lasting: true };
+        let others = if lasting.held.is_empty() { fresh } else { Arc::new(lasting.common()) };
+        let earlier = self.durable.borrow().held.clone();
+        let held: Vec<_> = (held.into_iter().enumerate())
+            .map(|(index, held)| held.unwrap_or_else(|| earlier.get(index).unwrap_or(&others).clone()))
+            .collect();
+        match held.iter().find(|held| held.source != source) {
+            None => Ok(Resume { held, lasting: !lasting.held.is_empty() }),
+            Some(other) => Err(Error::fatal(format!(
+                "the checkpoint is from another source: it was made for {}, and this is {source}",
+                other.source
+            ))
+            .with_remedy("connect to the first one, or start over from this one with `mightyetl run FILE --again`")),
+        }
+    }
+
+    fn start_writers(&self, from: &Resume) -> (Feed, JoinSet<Result<()>>) {
+        let (senders, receivers): (_, Vec<_>) = self.outlets.iter().map(|_| mpsc::unbounded_channel()).unzip();
+        let feed = Feed {
+            context: self.context.clone(),
+            transforms: self.transforms.clone(),
+            room: Arc::new(Semaphore::new(self.context.limits.queue_bytes as usize)),
+            queues: Arc::new(Queues { senders, barriers: 0 }.into()),
+            barriers: watch::Sender::new(Barriers { passed: vec![0; self.outlets.len()], caught_up: None }),
+            durable: self.durable.clone(),
+        };
+        let mut writers = JoinSet::new();
+        for (index, queue) in receivers.into_iter().enumerate() {
+            let (outlet, held, feed) = (self.outlets[index].clone(), from.held[index].clone(), feed.clone());
+            writers.spawn(async move { writer::run(&mut *outlet.lock().await, index, held, queue, &feed).await });
+        }
+        (feed, writers)
+    }
+}
+
+/// Waits for every writer, or for the first that fails.
+async fn finish(writers: &mut JoinSet<Result<()>>) -> Result<()> {
+    while let Some(written) = writers.join_next().await {
+        written.map_err(|_| Error::fatal("a target panicked"))??;
+    }
+    Ok(())
+}
+
+async fn stopped(stop: &watch::Sender<bool>) {
+    _ = stop.subscribe().wait_for(|&stop| stop).await;
+}
+
+fn late(limit: Duration) -> Error {
+    Error::transient(format!("a target did not commit within {limit:?}; the next run replays what it lacks"))
+}

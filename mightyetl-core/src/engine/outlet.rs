@@ -1,0 +1,63 @@
+//! A target together with the place where its position is kept.
+
+use std::path::PathBuf;
+
+use super::state::{self, StateFile};
+use crate::{Checkpoint, Context, Holds, Result, Target};
+
+pub(crate) struct Outlet {
+    pub(crate) target: Box<dyn Target>,
+    /// The target's name, made unique within the pipeline.
+    pub(crate) name: String,
+    /// Where its checkpoint is if the state folder keeps it.
+    pub(crate) state_path: PathBuf,
+    pub(super) state_file: Option<StateFile>,
+}
+
+impl Outlet {
+    pub(crate) fn new(target: Box<dyn Target>, name: String, state_path: PathBuf) -> Self {
+        Self { target, name, state_path, state_file: None }
+    }
+
+    /// Opens the target and returns its checkpoint, or `None` if it keeps no position.
+    pub(super) async fn open(&mut self, context: &Context) -> Result<Option<Checkpoint>> {
+        match self.target.open(context).await? {
+            Holds::Checkpoint(checkpoint) => Ok(Some(checkpoint)),
+            Holds::NoPosition => Ok(None),
+            Holds::StateFolder => {
+                self.state_file = Some(StateFile::lock(self.state_path.clone()).await?);
+                Ok(Some(state::load(&self.state_path).await?.unwrap_or_default()))
+            }
+        }
+    }
+
+    /// Replaces the checkpoint of an open target, outside any writer.
+    pub(super) async fn reset(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        self.target.commit(checkpoint).await?.await?;
+        match &self.state_file {
+            Some(state_file) => state_file.save(checkpoint).await,
+            None => Ok(()),
+        }
+    }
+
+    pub(super) async fn close(&mut self) {
+        self.state_file = None;
+        self.target.close().await;
+    }
+
+    pub(crate) async fn peek(&self, context: &Context) -> Result<Option<Checkpoint>> {
+        match self.target.peek(context).await? {
+            Some(checkpoint) => Ok(Some(checkpoint)),
+            None => state::load(&self.state_path).await,
+        }
+    }
+
+    pub(crate) async fn remove(&self, context: &Context) -> Result<Vec<String>> {
+        let mut removed = self.target.remove(context).await?;
+        if self.state_path.exists() {
+            StateFile::lock(self.state_path.clone()).await?.remove().await?;
+            removed.push(format!("removed the checkpoint {}", self.state_path.display()));
+        }
+        Ok(removed)
+    }
+}

@@ -1,0 +1,167 @@
+//! Drives one target: skips what it holds, writes the rest, and decides when it commits.
+//!
+//! A position is published only after the commit that carries it has resolved. One commit is pending at a time,
+//! while writes go on; a slow target so gets fewer and larger commits instead of a queue of them.
+
+use std::sync::Arc;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::{Instant, sleep_until};
+
+use super::feed::{Feed, Item, count_rows};
+use super::outlet::Outlet;
+use super::state::StateFile;
+use crate::{Batch, Checkpoint, Durable, Lane, Result, Target};
+
+/// What becomes true once a commit resolves.
+struct Commit {
+    durable: Durable,
+    checkpoint: Arc<Checkpoint>,
+    rows: u64,
+    barrier: u64,
+    _turn: OwnedSemaphorePermit,
+}
+
+/// Runs the target at `index` until its queue is closed and drained.
+pub(super) async fn run(
+    outlet: &mut Outlet,
+    index: usize,
+    held: Arc<Checkpoint>,
+    queue: mpsc::UnboundedReceiver<Item>,
+    feed: &Feed,
+) -> Result<()> {
+    let (commits, pending) = mpsc::unbounded_channel();
+    let writer = Writer {
+        target: outlet.target.as_mut(),
+        checkpoint: (*held).clone(),
+        held,
+        open_transactions: Vec::new(),
+        due: None,
+        changed: false,
+        rows: 0,
+        barrier: 0,
+        barrier_waits: false,
+        commits,
+    };
+    let confirm = confirm(pending, outlet.state_file.as_ref(), &outlet.name, index, feed);
+    tokio::try_join!(writer.run(queue, feed), confirm).map(drop)
+}
+
+struct Writer<'a> {
+    target: &'a mut dyn Target,
+    /// What the target held when it opened.
+    held: Arc<Checkpoint>,
+    /// What it will hold after its next commit.
+    checkpoint: Checkpoint,
+    open_transactions: Vec<Lane>,
+    /// When the commit interval is over, if anything awaits a commit.
+    due: Option<Instant>,
+    changed: bool,
+    rows: u64,
+    barrier: u64,
+    barrier_waits: bool,
+    commits: mpsc::UnboundedSender<Commit>,
+}
+
+impl Writer<'_> {
+    async fn run(mut self, mut queue: mpsc::UnboundedReceiver<Item>, feed: &Feed) -> Result<()> {
+        let turns = Arc::new(Semaphore::new(1));
+        let next_turn = || async { turns.clone().acquire_owned().await.expect("the semaphore is never closed") };
+        let mut more_follows = false;
+        loop {
+            let due = self.due.filter(|_| self.may_commit());
+            let at_once = self.barrier_waits || (!more_follows && queue.is_empty());
+            let turn = async {
+                if let Some(due) = due.filter(|due| !at_once && *due > Instant::now()) {
+                    sleep_until(due).await;
+                }
+                next_turn().await
+            };
+            let item = tokio::select! {
+                biased;
+                turn = turn, if due.is_some() => {
+                    self.commit(turn).await?;
+                    continue;
+                }
+                item = queue.recv() => item,
+            };
+            match item {
+                Some(Item::Batch(queued)) => {
+                    more_follows = queued.0.more_follows;
+                    self.write(&queued.0).await?;
+                }
+                Some(Item::Barrier(barrier)) => (self.barrier, self.barrier_waits) = (barrier, true),
+                Some(Item::Finished) => (self.checkpoint.finished, self.changed) = (true, true),
+                None => break,
+            }
+            self.due.get_or_insert_with(|| Instant::now() + feed.context.limits.commit_interval);
+        }
+        // Half a transaction is left for the next run to replay.
+        if self.due.is_some() && self.may_commit() {
+            self.commit(next_turn().await).await?;
+        }
+        Ok(())
+    }
+
+    fn may_commit(&self) -> bool {
+        self.open_transactions.is_empty() || self.target.splits_transactions()
+    }
+
+    async fn write(&mut self, batch: &Batch) -> Result<()> {
+        let held = self.held.get(batch.lane()).map(|position| position.offset);
+        let skipped = batch.entries.partition_point(|entry| Some(entry.offset) <= held);
+        if skipped < batch.len() {
+            let rest = (skipped > 0).then(|| {
+                let mut rest = batch.clone();
+                rest.entries.drain(..skipped);
+                rest
+            });
+            let batch = rest.as_ref().unwrap_or(batch);
+            self.target.write(batch).await?;
+            self.rows += count_rows(batch);
+            self.changed = true;
+        }
+        for (lane, position) in &batch.marks {
+            match position {
+                Some(position) => self.checkpoint.advance(lane, position),
+                None => self.checkpoint.set(lane.clone(), None),
+            }
+            self.changed = true;
+        }
+        self.open_transactions.retain(|lane| lane != batch.lane());
+        if batch.mid_transaction {
+            self.open_transactions.push(batch.lane().clone());
+        }
+        Ok(())
+    }
+
+    async fn commit(&mut self, turn: OwnedSemaphorePermit) -> Result<()> {
+        let durable = if self.changed { self.target.commit(&self.checkpoint).await? } else { Durable::now() };
+        let checkpoint = Arc::new(self.checkpoint.clone());
+        // The receiver ends early only with an error, which ends this writer too.
+        _ = self.commits.send(Commit { durable, checkpoint, rows: self.rows, barrier: self.barrier, _turn: turn });
+        (self.due, self.changed, self.rows, self.barrier_waits) = (None, false, 0, false);
+        Ok(())
+    }
+}
+
+async fn confirm(
+    mut pending: mpsc::UnboundedReceiver<Commit>,
+    state_file: Option<&StateFile>,
+    name: &str,
+    index: usize,
+    feed: &Feed,
+) -> Result<()> {
+    while let Some(commit) = pending.recv().await {
+        commit.durable.await?;
+        if let Some(state_file) = state_file {
+            state_file.save(&commit.checkpoint).await?;
+        }
+        feed.durable.send_modify(|durable| durable.held[index] = commit.checkpoint);
+        feed.context.report(|status| *status.rows_written.entry(name.to_owned()).or_default() += commit.rows);
+        feed.barriers.send_if_modified(|barriers| {
+            std::mem::replace(&mut barriers.passed[index], commit.barrier) != commit.barrier
+        });
+    }
+    Ok(())
+}

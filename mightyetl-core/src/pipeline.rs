@@ -1,0 +1,208 @@
+//! Putting a pipeline together, running it and looking after it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use crate::engine::{Engine, Outlet};
+use crate::{Context, Error, Handle, Limits, LogStatus, Result, Resume, Source, Target, Transform};
+
+/// How a run ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// A finite source sent everything, and every target holds it.
+    Finished,
+    /// An earlier run finished, so this one did nothing. [`Pipeline::again`] runs it anew.
+    AlreadyFinished,
+    /// It was to run [until caught up](Pipeline::until_caught_up), and is.
+    CaughtUp,
+    /// It was told to stop. The next run resumes.
+    Stopped,
+}
+
+/// One source, any number of steps, and targets that each get every change.
+#[must_use = "a pipeline does nothing until it is run"]
+pub struct Pipeline {
+    context: Context,
+    source: Box<dyn Source>,
+    transforms: Vec<Arc<dyn Transform>>,
+    outlets: Vec<Outlet>,
+    state: PathBuf,
+    until_caught_up: bool,
+    again: bool,
+}
+
+impl Pipeline {
+    /// A pipeline that reads `source`. Its checkpoints, and whatever it makes in the source, go by `name`.
+    pub fn new(name: &str, source: impl Source) -> Self {
+        Self::from_boxed(name, Box::new(source))
+    }
+
+    pub(crate) fn from_boxed(name: &str, source: Box<dyn Source>) -> Self {
+        Self {
+            context: Context::new(name),
+            source,
+            transforms: Vec::new(),
+            outlets: Vec::new(),
+            state: ".mightyetl".into(),
+            until_caught_up: false,
+            again: false,
+        }
+    }
+
+    /// Adds a step after those that it has.
+    pub fn transform(self, step: impl Transform) -> Self {
+        self.transform_boxed(Box::new(step))
+    }
+
+    pub(crate) fn transform_boxed(mut self, step: Box<dyn Transform>) -> Self {
+        self.transforms.push(step.into());
+        self
+    }
+
+    /// Adds a target. Targets of one name are told apart by their order.
+    pub fn to(self, target: impl Target) -> Self {
+        self.to_boxed(Box::new(target))
+    }
+
+    pub(crate) fn to_boxed(mut self, target: Box<dyn Target>) -> Self {
+        let name = match self.outlets.iter().filter(|outlet| outlet.target.name() == target.name()).count() {
+            0 => target.name().to_owned(),
+            earlier => format!("{}-{}", target.name(), earlier + 1),
+        };
+        let state_path = checkpoint_path(&self.state_folder(), &name);
+        self.outlets.push(Outlet::new(target, name, state_path));
+        self
+    }
+
+    /// Sets where pipelines keep the checkpoints of targets that cannot. Default: `.mightyetl`.
+    pub fn state(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.state = folder.into();
+        let folder = self.state_folder();
+        self.outlets.iter_mut().for_each(|outlet| outlet.state_path = checkpoint_path(&folder, &outlet.name));
+        self
+    }
+
+    /// Changes some of the [`Limits`].
+    pub fn limits(mut self, change: impl FnOnce(&mut Limits)) -> Self {
+        change(&mut self.context.limits);
+        self
+    }
+
+    /// Ends the run once all that the source held at its start is durable in every target.
+    pub fn until_caught_up(mut self) -> Self {
+        self.until_caught_up = true;
+        self
+    }
+
+    /// Discards the checkpoints and starts over. A source that copies tables first tells the targets to empty them.
+    pub fn again(mut self) -> Self {
+        self.again = true;
+        self
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        self.context.name()
+    }
+
+    /// This pipeline's own folder inside the [state](Self::state) folder.
+    pub fn state_folder(&self) -> PathBuf {
+        self.state.join(self.name())
+    }
+
+    /// Runs, or resumes, until the source ends or an error needs a person. Dropping the future loses nothing.
+    pub async fn run(self) -> Result<Outcome> {
+        self.into_engine(watch::Sender::new(false))?.run().await
+    }
+
+    /// Runs it as a task of the current Tokio runtime.
+    pub fn spawn(self) -> Handle {
+        let (status, stop) = (self.context.status.subscribe(), watch::Sender::new(false));
+        let engine = self.into_engine(stop.clone());
+        Handle::spawn(status, stop, async { engine?.run().await })
+    }
+
+    /// Lists every problem that would stop a run, and changes nothing.
+    pub async fn check(&self) -> Vec<Error> {
+        if let Err(error) = self.validate() {
+            return vec![error];
+        }
+        let mut context = self.context.clone();
+        let mut problems = Vec::new();
+        match self.source.check(&context).await {
+            Ok(catalog) => context.catalog = Arc::new(catalog),
+            Err(found) => problems = found,
+        }
+        for outlet in &self.outlets {
+            problems.extend(outlet.target.check(&context).await);
+        }
+        problems
+    }
+
+    /// Measures the log that the source keeps for this pipeline, wherever it runs and whether or not it does.
+    pub async fn log_status(&self) -> Result<Option<LogStatus>> {
+        self.source.log_status(&self.context).await
+    }
+
+    /// Has one table emptied in the targets and copied again, while the others go on streaming.
+    ///
+    /// The request reaches this pipeline wherever it runs, or waits for its next run.
+    pub async fn copy_again(&self, table: &str) -> Result<()> {
+        self.source.copy_again(&self.context, table).await
+    }
+
+    /// Removes what the pipeline made in its source, and its checkpoints, and says in a line each what it did.
+    /// The data in the targets stays.
+    pub async fn remove(&self) -> Result<Vec<String>> {
+        self.validate()?;
+        let mut held = Resume { held: Vec::new(), lasting: true };
+        for outlet in &self.outlets {
+            // A damaged checkpoint or a target that is gone must not keep the source holding its log.
+            held.held.extend(outlet.peek(&self.context).await.ok().flatten().map(Arc::new));
+        }
+        let mut done = self.source.remove(&self.context, &held).await?;
+        for outlet in &self.outlets {
+            let removed = outlet.remove(&self.context).await;
+            done.extend(removed.map_err(|error| error.context("the source is clear, but a checkpoint is left"))?);
+        }
+        Ok(done)
+    }
+
+    fn validate(&self) -> Result<()> {
+        // The name goes into paths, topics and identifiers.
+        let name = self.name();
+        let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '_' | '-' | '.');
+        if name.is_empty() || name.len() > 63 || name.starts_with('.') || !name.chars().all(allowed) {
+            return Err(Error::config(format!("{name:?} cannot name a pipeline"))
+                .with_remedy("set `name` to at most 63 ASCII letters, digits, `_`, `-` and `.`, with no dot first"));
+        }
+        if self.outlets.is_empty() {
+            return Err(Error::config("the pipeline has no target").with_remedy("add one"));
+        }
+        if self.context.limits.queue_bytes == 0 {
+            return Err(Error::config("`queue_bytes` is 0, which would not bound the queue"));
+        }
+        Ok(())
+    }
+
+    fn into_engine(self, stop: watch::Sender<bool>) -> Result<Engine> {
+        self.validate()?;
+        Ok(Engine {
+            context: self.context,
+            source: self.source,
+            transforms: self.transforms.into(),
+            outlets: self.outlets.into_iter().map(|outlet| Arc::new(outlet.into())).collect(),
+            until_caught_up: self.until_caught_up,
+            again: self.again,
+            stop,
+            durable: watch::Sender::default(),
+        })
+    }
+}
+
+fn checkpoint_path(folder: &Path, target: &str) -> PathBuf {
+    folder.join(format!("{}.checkpoint", target.replace(|c: char| !c.is_alphanumeric() && c != '-', "_")))
+}

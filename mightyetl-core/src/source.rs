@@ -1,0 +1,62 @@
+//! Where changes come from.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::{Context, Error, Feed, LogStatus, Result, Resume, Table};
+
+/// What a source says of itself.
+#[derive(Clone, Debug, Default)]
+pub struct Catalog {
+    /// The kind of system, such as `postgresql`.
+    pub system: String,
+    /// The database inside that system, or empty.
+    pub database: String,
+    /// Tells this source from any other that may come to have its address. A checkpoint from another is refused.
+    pub identity: String,
+    /// The tables that it expects to read.
+    pub tables: Vec<Arc<Table>>,
+}
+
+/// A sequence of changes that can be read again from a position.
+///
+/// Each attempt calls `open`, opens the targets, calls `run`, and ends with `close`. The engine drops the future of
+/// `open` or `run` to stop it. [`check_source`](crate::testkit::check_source) tests all of this.
+#[async_trait]
+pub trait Source: Send + Sync + 'static {
+    /// Sends every change after `from`, in order. `Ok` means that the source is finite and has sent everything.
+    ///
+    /// Sending from an earlier position is harmless, as each target skips what it holds. If `from` can no longer be
+    /// reached, fail: a gap is never a quiet start.
+    async fn run(&mut self, from: Resume, out: &Feed) -> Result<()>;
+
+    /// Connects, and waits until no other instance of the pipeline is active. It should create nothing, as a target
+    /// may yet refuse to open.
+    async fn open(&mut self, _pipeline: &Context) -> Result<Catalog> {
+        Ok(Catalog::default())
+    }
+
+    /// Acknowledges what the targets hold, if the source takes acknowledgements, and lets go of its connections.
+    async fn close(&mut self, _durable: &Resume) {}
+
+    /// Finds every problem that would stop a run, and changes nothing.
+    async fn check(&self, _pipeline: &Context) -> Result<Catalog, Vec<Error>> {
+        Ok(Catalog::default())
+    }
+
+    /// Measures the log that the source keeps for the pipeline, whether or not it is running.
+    async fn log_status(&self, _pipeline: &Context) -> Result<Option<LogStatus>> {
+        Ok(None)
+    }
+
+    /// Asks the pipeline, which may be running in another process, to copy one table again.
+    async fn copy_again(&self, _pipeline: &Context, _table: &str) -> Result<()> {
+        Err(Error::config("this source cannot copy a single table again"))
+    }
+
+    /// Removes what the pipeline made in the source, and says in a line each what it removed or left.
+    async fn remove(&self, _pipeline: &Context, _held: &Resume) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+}

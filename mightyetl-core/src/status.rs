@@ -1,0 +1,93 @@
+//! What a pipeline is doing, for people and monitors.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The stage that a pipeline is in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Phase {
+    /// Opening the source and the targets.
+    #[default]
+    Starting,
+    /// Another instance is active. This one takes over when that one ends.
+    Standby,
+    /// A snapshot cannot be taken until the source's open transactions end.
+    Waiting,
+    /// Reading existing rows. Tables that are already copied go on streaming.
+    Copying,
+    /// Passing on what the source sends.
+    Streaming,
+    /// Backing off after a transient error.
+    Retrying,
+    /// Not running. It resumes from its checkpoint.
+    Stopped,
+    /// A finite source has delivered everything.
+    Finished,
+    /// Stopped by the last error.
+    Failed,
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A pipeline at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Status {
+    /// The stage that it is in.
+    pub phase: Phase,
+    /// Whether all that the source held at the start is durable in every target.
+    pub caught_up: bool,
+    /// Rows and row changes that the source has sent in this run, replays included.
+    pub rows_read: u64,
+    /// Rows and row changes that each target has made durable in this run, by the target's name.
+    pub rows_written: BTreeMap<String, u64>,
+    /// The tables that this run copies, by name.
+    pub copies: BTreeMap<String, CopyProgress>,
+    /// The state of the source's log, if it has one.
+    pub log: Option<LogStatus>,
+    /// The latest error, which may since have passed.
+    pub last_error: Option<String>,
+}
+
+/// How far the copy of one table has got.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct CopyProgress {
+    /// Rows read, in this run and earlier ones.
+    pub rows: u64,
+    /// The source's estimate of the table's rows, and the true count once it is done.
+    pub total_rows: u64,
+    /// The rate in this run.
+    pub rows_per_second: f64,
+    /// The time left at that rate.
+    pub seconds_left: Option<f64>,
+    /// Whether every row has been read.
+    pub done: bool,
+}
+
+/// How far a pipeline is behind its source's log, and what that costs the source.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct LogStatus {
+    /// Log that was written and is not yet durable in every target.
+    pub lag_bytes: u64,
+    /// The age of the oldest change that is not yet durable in every target, if known.
+    pub lag_seconds: Option<f64>,
+    /// Log that the source keeps on disk for this pipeline.
+    pub retained_bytes: u64,
+    /// How much more the source will keep before it discards log that the pipeline needs. `None` without a limit.
+    pub bytes_left: Option<u64>,
+    /// The time until then at the present rate. `None` without a limit, or while the retained log is not growing.
+    pub seconds_left: Option<f64>,
+}

@@ -1,0 +1,164 @@
+//! The immutable schema that a change was written under.
+
+use std::fmt;
+use std::sync::{Arc, LazyLock};
+
+use serde::{Deserialize, Serialize};
+
+/// A table's name. The parts stay apart because either may contain a dot.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TableName {
+    /// The schema, or empty where the source has none.
+    pub schema: String,
+    /// The name inside the schema.
+    pub name: String,
+}
+
+impl TableName {
+    /// The table `name` of `schema`.
+    pub fn new(schema: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { schema: schema.into(), name: name.into() }
+    }
+}
+
+/// Shows `schema.name`, with a part in double quotes where it would otherwise be ambiguous.
+impl fmt::Display for TableName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let part = |text: &str| match text.contains(['.', '"', '*']) {
+            true => format!("\"{}\"", text.replace('"', "\"\"")),
+            false => text.to_owned(),
+        };
+        match self.schema.is_empty() {
+            true => f.write_str(&part(&self.name)),
+            false => write!(f, "{}.{}", part(&self.schema), part(&self.name)),
+        }
+    }
+}
+
+/// One version of a table's definition. A schema change makes a new `Table`.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Table {
+    /// Its name in the source.
+    pub name: TableName,
+    /// Its columns, in the order of a row's cells.
+    pub columns: Vec<Column>,
+    /// The indexes of the columns that identify a row, in key order. Empty for a table without a key.
+    pub key: Vec<usize>,
+    /// The database that it is in, or empty.
+    pub database: String,
+}
+
+impl Table {
+    /// A table without a key.
+    pub fn new(name: TableName, columns: impl IntoIterator<Item = Column>) -> Self {
+        Self { name, columns: columns.into_iter().collect(), key: Vec::new(), database: String::new() }
+    }
+
+    /// Sets the key, as indexes of columns.
+    ///
+    /// # Panics
+    /// If the table has no column at one of the indexes.
+    pub fn with_key(mut self, key: impl IntoIterator<Item = usize>) -> Self {
+        self.key = key.into_iter().collect();
+        assert!(self.key.iter().all(|&index| index < self.columns.len()), "a key of {} is no column", self.name);
+        self
+    }
+
+    /// The index of the column with exactly this name.
+    pub fn column(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.name == name)
+    }
+
+    /// The shape of every [`Op::Message`](crate::Op::Message): a text `prefix` and the bytes of its `content`.
+    pub fn messages() -> &'static Arc<Table> {
+        static MESSAGES: LazyLock<Arc<Table>> = LazyLock::new(|| {
+            let columns =
+                [Column::new("prefix", Type::Text).required(), Column::new("content", Type::Bytes).required()];
+            Arc::new(Table::new(TableName::default(), columns).with_key([0]))
+        });
+        &MESSAGES
+    }
+}
+
+/// A column of a [`Table`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Column {
+    /// Its name.
+    pub name: String,
+    /// How to read its cells.
+    pub ty: Type,
+    /// The type as the source declares it, such as `character varying(20)`. Empty if the source has no types.
+    pub declared_type: String,
+    /// Whether it may hold NULL.
+    pub nullable: bool,
+    /// The SQL expression of its default, in the source's dialect.
+    pub default: Option<String>,
+}
+
+impl Column {
+    /// A nullable column without a default.
+    pub fn new(name: impl Into<String>, ty: Type) -> Self {
+        Self { name: name.into(), ty, declared_type: String::new(), nullable: true, default: None }
+    }
+
+    /// Marks it NOT NULL.
+    pub fn required(mut self) -> Self {
+        self.nullable = false;
+        self
+    }
+}
+
+/// What a cell's text means. The text is what Postgres prints with ISO dates, UTC and hex bytes.
+///
+/// A domain has the type of its base. A `precision` of time counts fractional digits, and is 6 unless declared.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant explains its fields")]
+pub enum Type {
+    /// `t` or `f`.
+    Bool,
+    /// A 16-bit integer.
+    Int16,
+    /// A 32-bit integer.
+    Int32,
+    /// A 64-bit integer.
+    Int64,
+    /// A 32-bit float, or `NaN`, `Infinity` or `-Infinity`.
+    Float32,
+    /// A 64-bit float, or `NaN`, `Infinity` or `-Infinity`.
+    Float64,
+    /// Exact digits of any length, or `NaN`, `Infinity` or `-Infinity`. Precision and scale if declared.
+    Decimal(Option<(u16, i16)>),
+    /// A plain decimal such as `-1234.50`, with as many places as the source's currency has.
+    Money { scale: u8 },
+    /// Text.
+    Text,
+    /// `\x` and two hex digits a byte.
+    Bytes,
+    /// Zeros and ones: exactly `length` of them, or at most that many if `varying`.
+    Bits { length: Option<u32>, varying: bool },
+    /// `2024-05-01`, `0044-03-15 BC`, `infinity` or `-infinity`.
+    Date,
+    /// `10:00:00.5`, up to `24:00:00`.
+    Time { precision: u8 },
+    /// `10:00:00+02`.
+    TimeTz,
+    /// `2024-05-01 10:00:00.5`, with eras and infinities as in a date.
+    Timestamp { precision: u8 },
+    /// `2024-05-01 10:00:00.5+00`, with eras and infinities as in a date.
+    TimestampTz { precision: u8 },
+    /// `1 year 2 mons -3 days +04:05:06`.
+    Interval,
+    /// A JSON document, unparsed.
+    Json,
+    /// A UUID with hyphens.
+    Uuid,
+    /// One of the labels, or one that was added since.
+    Enum { labels: Vec<String> },
+    /// `{1,NULL,"a b"}`, nested to any depth, with elements separated by `delimiter`.
+    Array { element: Box<Type>, delimiter: u8 },
+    /// Any other type, carried as its text, with the source's name for it: `point`, `hstore`, `int4range`.
+    Other(String),
+}

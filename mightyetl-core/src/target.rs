@@ -1,0 +1,136 @@
+//! Where changes go.
+
+use std::pin::Pin;
+
+use async_trait::async_trait;
+
+use crate::{Batch, Change, Checkpoint, Context, Error, Result};
+
+/// Where a target's position is kept.
+#[derive(Clone, Debug)]
+pub enum Holds {
+    /// In the target, with the data. A target that has nothing yet holds the default checkpoint.
+    Checkpoint(Checkpoint),
+    /// In the pipeline's state folder, saved after each commit. A crash between the two repeats changes.
+    StateFolder,
+    /// Nowhere. Each run of the process starts afresh, or from where the other targets are.
+    NoPosition,
+}
+
+/// A commit that is under way. It resolves once the commit would survive a crash.
+#[must_use = "a commit counts only once it resolves"]
+pub struct Durable(Pin<Box<dyn Future<Output = Result<()>> + Send>>);
+
+impl Durable {
+    /// A commit that is already durable.
+    pub fn now() -> Self {
+        Self::after(async { Ok(()) })
+    }
+
+    /// A commit that is durable once `confirmed` succeeds.
+    pub fn after(confirmed: impl Future<Output = Result<()>> + Send + 'static) -> Self {
+        Self(Box::pin(confirmed))
+    }
+}
+
+impl IntoFuture for Durable {
+    type Output = Result<()>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        self.0
+    }
+}
+
+/// Something that takes changes and says when it holds them.
+///
+/// After any error the engine drops whatever call is under way, calls `close`, and starts again with `open`.
+/// [`check_target`](crate::testkit::check_target) tests all of this.
+#[async_trait]
+pub trait Target: Send + Sync + 'static {
+    /// Discards whatever was not committed, shuts out any older writer, and says what it holds.
+    async fn open(&mut self, pipeline: &Context) -> Result<Holds>;
+
+    /// Takes a batch, which has only changes that it does not hold. `Ok` promises nothing until a commit.
+    async fn write(&mut self, batch: &Batch) -> Result<()>;
+
+    /// Starts to make all writes so far durable, together with `at` if the target keeps its checkpoint.
+    ///
+    /// Writes go on while the [`Durable`] is pending, but the next commit waits for it. There may have been no write
+    /// since the last commit.
+    async fn commit(&mut self, at: &Checkpoint) -> Result<Durable>;
+
+    /// Names it in the status and in the state folder.
+    fn name(&self) -> &str {
+        "target"
+    }
+
+    /// Whether it may be told to commit inside a source transaction.
+    fn splits_transactions(&self) -> bool {
+        false
+    }
+
+    /// Lets go of its connections, and of whatever was not committed.
+    async fn close(&mut self) {}
+
+    /// Finds every problem that would stop a run, and changes nothing.
+    async fn check(&self, _pipeline: &Context) -> Vec<Error> {
+        Vec::new()
+    }
+
+    /// Reads the checkpoint that the target itself keeps, without disturbing a writer.
+    async fn peek(&self, _pipeline: &Context) -> Result<Option<Checkpoint>> {
+        Ok(None)
+    }
+
+    /// Removes the checkpoint that the target itself keeps, and no data. Says in a line each what it removed.
+    async fn remove(&self, _pipeline: &Context) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+}
+
+/// A target that calls `handle` with each change, at least once. A change is done with when the call returns.
+///
+/// The call runs on the async runtime, so it should not block for long.
+pub fn for_each(mut handle: impl FnMut(Change<'_>) -> Result<()> + Send + Sync + 'static) -> impl Target {
+    for_each_batch(move |batch| std::future::ready(batch.iter().try_for_each(&mut handle)))
+}
+
+/// A target that awaits `handle` with each batch, at least once. A batch is done with when the future succeeds.
+///
+/// The future cannot borrow the batch: take from it what you need first, or clone it.
+pub fn for_each_batch<F>(handle: impl FnMut(&Batch) -> F + Send + Sync + 'static) -> impl Target
+where
+    F: Future<Output = Result<()>> + Send,
+{
+    Closure(handle)
+}
+
+struct Closure<H>(H);
+
+#[async_trait]
+impl<H, F> Target for Closure<H>
+where
+    H: FnMut(&Batch) -> F + Send + Sync + 'static,
+    F: Future<Output = Result<()>> + Send,
+{
+    async fn open(&mut self, _: &Context) -> Result<Holds> {
+        Ok(Holds::StateFolder)
+    }
+
+    async fn write(&mut self, batch: &Batch) -> Result<()> {
+        (self.0)(batch).await
+    }
+
+    async fn commit(&mut self, _: &Checkpoint) -> Result<Durable> {
+        Ok(Durable::now())
+    }
+
+    fn name(&self) -> &str {
+        "closure"
+    }
+
+    fn splits_transactions(&self) -> bool {
+        true
+    }
+}
