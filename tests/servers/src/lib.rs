@@ -1,1 +1,41 @@
 //! Throwaway servers for tests and benchmarks.
+//!
+//! Each server listens on a free loopback port, keeps its files in a temporary folder, and is removed when it is
+//! dropped or when this process ends, however it ends. A server that is not installed is installed by
+//! `scripts/install`. Every call blocks, needs no runtime, and panics with the cause when it fails.
+
+mod certificates;
+mod database;
+mod kafka;
+mod port;
+mod postgres;
+mod proxy;
+mod sandbox;
+mod tools;
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::{Duration, Instant};
+
+pub use database::Database;
+pub use kafka::{Kafka, KafkaBuilder};
+pub use postgres::{Postgres, PostgresBuilder};
+pub use proxy::Proxy;
+
+/// A name that no other call returns: the prefix in lower case, an underscore and 12 hexadecimal digits.
+pub fn unique(prefix: &str) -> String {
+    format!("{}_{:012x}", prefix.to_lowercase(), random() >> 16)
+}
+
+/// Polls until `condition` holds, and panics with `what` if it does not within two minutes.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(120), "timed out waiting for: {what}");
+        std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(100)));
+    }
+}
+
+fn random() -> u64 {
+    RandomState::new().hash_one(())
+}

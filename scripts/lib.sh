@@ -1,0 +1,147 @@
+# Shared by the scripts in this folder: finds tools and servers, and installs those that are lacking.
+# `need THING` installs one thing and leaves its folder in $found. Messages go to standard error.
+
+set -euo pipefail
+repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+# Postgres refuses to run as root, and the user that runs it instead cannot read root's home.
+if [ "$EUID" = 0 ]; then
+    tools=${MIGHTYETL_TOOLS:-/var/cache/mightyetl}
+else
+    tools=${MIGHTYETL_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/mightyetl}
+fi
+[[ $tools == /* ]] || tools=$PWD/$tools
+
+say() { echo "$*" >&2; }
+die() { say "error: $*"; exit 1; }
+have() { command -v "$1" >/dev/null; }
+
+# Runs a command, and shows its output only if it fails.
+quietly() {
+    local output
+    output=$("$@" 2>&1 </dev/null) || { say "$output"; die "this command failed: $*"; }
+}
+
+# ensure CHECK INSTALL [ARG...]: runs INSTALL unless CHECK passes, one installation at a time.
+ensure() {
+    local check=$1 install=$2
+    shift 2
+    "$check" "$@" && return
+    (
+        umask 022
+        mkdir -p "$tools" || die "cannot create $tools; set MIGHTYETL_TOOLS to a folder that you can write"
+        exec 9>"$tools/.lock"
+        flock 9
+        # A service that a package starts must not inherit the lock.
+        "$check" "$@" || ("$install" "$@") 9>&-
+    )
+    "$check" "$@" || die "the installation finished, but '$check${*:+ $*}' still fails"
+}
+
+# from_conda FOLDER PACKAGE...
+from_conda() {
+    local prefix=$tools/$1
+    shift
+    have micromamba || die "$* comes from conda-forge: install micromamba, then run this again"
+    say "Installing $* from conda-forge into $prefix"
+    rm -rf "$prefix"
+    quietly micromamba create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$@"
+    touch "$prefix/.installed"
+}
+
+# from_packages "DEBIAN PACKAGES" FOLDER "CONDA PACKAGES"
+from_packages() {
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300)
+    if have apt-get && { [ "$EUID" = 0 ] || sudo -n true 2>/dev/null; }; then
+        [ "$EUID" = 0 ] || apt=(sudo -n "${apt[@]}")
+        say "Installing $1 with apt-get"
+        quietly "${apt[@]}" update
+        quietly "${apt[@]}" install --yes --no-install-recommends $1
+    elif have micromamba; then
+        from_conda "$2" $3
+    else
+        die "install these packages (Debian's names), then run this again: sudo apt-get install $1"
+    fi
+}
+
+# Puts the programs of a conda-forge folder on the PATH, if that folder is installed.
+use_conda() {
+    [ -e "$tools/$1/.installed" ] || return 1
+    [[ :$PATH: == *:$tools/$1/bin:* ]] || export PATH=$tools/$1/bin:$PATH
+}
+
+has_build() {
+    if use_conda build; then
+        export PKG_CONFIG_PATH=$tools/build/lib/pkgconfig CPATH=$tools/build/include
+        export LIBRARY_PATH=$tools/build/lib LD_LIBRARY_PATH=$tools/build/lib
+    fi
+    have cc && have c++ && have make && have openssl && have pkg-config && pkg-config --exists zlib openssl
+}
+install_build() {
+    from_packages "build-essential pkg-config zlib1g-dev libssl-dev openssl" \
+        build "c-compiler cxx-compiler make pkg-config zlib openssl"
+}
+
+# has_postgres [VERSION]: prefers the machine's own binaries, newest first.
+has_postgres() {
+    local on_path candidates
+    on_path=$(command -v initdb) && on_path=$(dirname "$(readlink -f "$on_path")")
+    mapfile -t candidates < <(printf '%s\n' /usr/lib/postgresql/*/bin /usr/pgsql-*/bin | sort -rV)
+    candidates+=("$on_path")
+    [ -e "$tools/postgres${1:+-$1}/.installed" ] && candidates+=("$tools/postgres${1:+-$1}/bin")
+    for found in "${candidates[@]}"; do
+        [[ -x $found/postgres && $("$found/postgres" -V) == *"(PostgreSQL) ${1:+$1.}"* ]] && return
+    done
+    return 1
+}
+install_postgres() {
+    if [ $# = 0 ]; then
+        from_packages postgresql postgres postgresql
+    else
+        from_conda "postgres-$1" "postgresql=$1"
+    fi
+}
+
+has_java() {
+    use_conda java && export JAVA_HOME=$tools/java/lib/jvm
+    have mvn && have javac && [ "$(javac -version 2>&1 | sed -n 's/^javac \([0-9]*\).*/\1/p')" -ge 17 ]
+}
+install_java() { from_packages "default-jdk-headless maven" java "openjdk=17 maven"; }
+
+# has_jars NAME PROJECT: the folder is named for the project's content, so that an edit installs it again.
+has_jars() {
+    local sum
+    sum=$(cd "$repo/$2" && find . -name pom.xml -o -name '*.java' | sort | xargs cat | cksum)
+    found=$tools/$1-${sum%% *}
+    [ -e "$found/.installed" ] && [ -x "$found/java" ]
+}
+install_jars() {
+    has_java || install_java
+    has_java || die "$1 needs a JDK of version 17 or later, and Maven, on the PATH"
+    say "Installing $1 from Maven into $found"
+    rm -rf "$found"
+    mkdir -p "$found"
+    quietly mvn --batch-mode --quiet --file "$repo/$2/pom.xml" dependency:copy-dependencies \
+        -DincludeScope=runtime -DoutputDirectory="$found/lib"
+    if compgen -G "$repo/$2/*.java" >/dev/null; then
+        quietly javac -proc:none -cp "$found/lib/*" -d "$found/classes" "$repo/$2"/*.java
+    fi
+    ln -s "$(dirname "$(readlink -f "$(command -v javac)")")/java" "$found/java"
+    touch "$found/.installed"
+}
+
+need() {
+    case $1 in
+        build)
+            have cargo || PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+            have cargo || die "cargo is missing: install Rust 1.95 or later with rustup, then run this again"
+            ensure has_build install_build
+            found=$(dirname "$(command -v cc)")
+            ;;
+        postgres) ensure has_postgres install_postgres ;;
+        postgres-[1-9][0-9]) ensure has_postgres install_postgres "${1#postgres-}" ;;
+        kafka) ensure has_jars install_jars kafka tests/servers/kafka ;;
+        debezium) ensure has_jars install_jars debezium benches/debezium ;;
+        *) die "cannot install '$1': choose from build, postgres, postgres-VERSION, kafka and debezium" ;;
+    esac
+}
