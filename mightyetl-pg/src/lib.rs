@@ -1,1 +1,17 @@
 //! PostgreSQL for mightyETL.
+
+mod connect;
+mod error;
+mod establish;
+mod link;
+mod lsn;
+mod pgoutput;
+mod reader;
+mod replication;
+mod settings;
+mod sql;
+mod tls;
+
+pub use connect::Connection;
+pub use lsn::Lsn;
+pub use settings::Settings;

@@ -1,0 +1,102 @@
+//! The replication connection, which tokio-postgres lacks.
+
+mod cancel;
+mod inbox;
+mod login;
+mod stream;
+mod wire;
+
+use mightyetl_core::{Error, Result};
+use postgres_protocol::message::frontend;
+
+use self::cancel::{CancelOnDrop, CancelRequest};
+pub(crate) use self::stream::{Frame, WalStream};
+use self::wire::{Complaint, Wire};
+use crate::establish::{Refusal, Session, establish};
+use crate::link::Link;
+use crate::lsn::Lsn;
+use crate::reader::{Reader, unexpected, utf8};
+use crate::settings::{Host, Settings};
+use crate::sql::ident;
+
+/// A connection with `replication=database`, which takes replication commands as well as SQL.
+pub(crate) struct Replication {
+    wire: Wire,
+    cancel: CancelRequest,
+    running: CancelOnDrop,
+}
+
+impl Replication {
+    pub(crate) async fn connect(settings: &Settings) -> Result<Self> {
+        establish(settings).await
+    }
+
+    /// Runs a command for as long as it takes. If that is abandoned, dropping the connection cancels the command.
+    pub(crate) async fn query(&mut self, sql: &str) -> Result<Vec<Vec<Option<String>>>> {
+        self.begin(sql).await?;
+        let mut rows = Vec::new();
+        let mut failure = None;
+        loop {
+            match self.wire.receive().await {
+                Ok((b'D', body)) => rows.push(row(body)?),
+                Ok((b'T' | b'C' | b'I', _)) => {}
+                Ok((b'E', body)) => failure = Some(Complaint::parse(body).as_error()),
+                Ok((b'Z', _)) => {
+                    self.running.0 = None;
+                    return failure.map_or(Ok(rows), Err);
+                }
+                Ok((tag, _)) => return Err(unexpected("message", tag)),
+                // A server that hangs up has usually just said why.
+                Err(error) => return Err(failure.unwrap_or(error)),
+            }
+        }
+    }
+
+    /// Streams what committed from `from` on, or from the slot's own position if that is later.
+    pub(crate) async fn start(mut self, slot: &str, publication: &str, from: Lsn) -> Result<WalStream> {
+        let version = self.value("SHOW server_version_num").await?.and_then(|number| number.parse::<u32>().ok());
+        let messages = if version >= Some(14_00_00) { ", messages 'true'" } else { "" };
+        // A list of identifiers inside a literal, in a grammar where a backslash is an ordinary character.
+        let names = ident(publication).replace('\'', "''");
+        let options = format!("proto_version '1', publication_names '{names}'{messages}");
+        self.begin(&format!("START_REPLICATION SLOT {} LOGICAL {from} ({options})", ident(slot))).await?;
+        let answer = self.wire.receive().await?;
+        self.running.0 = None;
+        match answer {
+            (b'W', _) => Ok(WalStream(self.wire)),
+            (b'E', body) => Err(Complaint::parse(body).as_error()),
+            (tag, _) => Err(unexpected("message", tag)),
+        }
+    }
+
+    async fn begin(&mut self, sql: &str) -> Result<()> {
+        if self.running.0.replace(self.cancel.clone()).is_some() {
+            return Err(Error::transient("the replication connection is still busy with an abandoned command"));
+        }
+        self.wire.send(|out| frontend::query(sql, out)).await
+    }
+}
+
+impl Session for Replication {
+    async fn log_in(link: Link, settings: &Settings, host: &Host) -> Result<Self, Refusal> {
+        let encrypted = link.is_encrypted();
+        let mut wire = Wire::new(link);
+        let key = login::log_in(&mut wire, settings, host).await?;
+        let cancel = CancelRequest { settings: settings.clone(), host: host.clone(), encrypted, key };
+        Ok(Self { wire, cancel, running: CancelOnDrop::default() })
+    }
+
+    async fn value(&mut self, sql: &str) -> Result<Option<String>> {
+        Ok(self.query(sql).await?.into_iter().flatten().next().flatten())
+    }
+}
+
+fn row(body: &[u8]) -> Result<Vec<Option<String>>> {
+    let mut reader = Reader(body);
+    (0..reader.u16()?)
+        .map(|_| match usize::try_from(reader.i32()?) {
+            Ok(length) => Ok(Some(utf8(reader.bytes(length)?)?.to_owned())),
+            Err(_) => Ok(None),
+        })
+        .collect()
+}
