@@ -3,30 +3,40 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Deserialize;
 use tokio::sync::watch;
 
+use crate::descriptor::{duration, positive};
 use crate::{Batch, Catalog, Status};
 
 /// The bounds on a pipeline's batches, memory and patience.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Limits {
     /// A batch is full at this many changes. Default: 4,096.
+    #[serde(deserialize_with = "positive")]
     pub batch_rows: usize,
     /// A batch is full at this many bytes. Default: 256 KiB.
+    #[serde(deserialize_with = "positive")]
     pub batch_bytes: usize,
     /// The source waits while this many bytes are queued for the targets. A larger batch passes alone.
     /// Default: 8 MiB.
+    #[serde(deserialize_with = "positive")]
     pub queue_bytes: u32,
     /// How long a target may put off a commit while a backlog lasts. Without one it commits at once.
     /// Default: 500 ms.
+    #[serde(deserialize_with = "duration")]
     pub commit_interval: Duration,
     /// The longest pause between attempts after transient errors. Default: 5 s.
+    #[serde(deserialize_with = "duration")]
     pub max_backoff: Duration,
     /// How long transient errors are retried before the pipeline has opened once, since a wrong address looks like
     /// one. Afterwards they are retried for ever. Default: 5 s.
+    #[serde(deserialize_with = "duration")]
     pub startup_patience: Duration,
     /// How long the targets get to commit after a stop. Default: 30 s.
+    #[serde(deserialize_with = "duration")]
     pub stop_timeout: Duration,
 }
 

@@ -67,6 +67,7 @@ impl Pipeline {
         self.to_boxed(Box::new(target))
     }
 
+    #[allow(clippy::wrong_self_convention, reason = "it is `to`, boxed")]
     pub(crate) fn to_boxed(mut self, target: Box<dyn Target>) -> Self {
         let name = match self.outlets.iter().filter(|outlet| outlet.target.name() == target.name()).count() {
             0 => target.name().to_owned(),
@@ -171,7 +172,7 @@ impl Pipeline {
         Ok(done)
     }
 
-    fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         // The name goes into paths, topics and identifiers.
         let name = self.name();
         let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '_' | '-' | '.');

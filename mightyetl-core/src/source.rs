@@ -17,6 +17,8 @@ pub struct Catalog {
     pub identity: String,
     /// The tables that it expects to read.
     pub tables: Vec<Arc<Table>>,
+    /// Whether it ends by itself once it has sent its rows, as a file or a one-off copy does.
+    pub finite: bool,
 }
 
 /// A sequence of changes that can be read again from a position.

@@ -1,0 +1,218 @@
+//! Pipelines described in a YAML or JSON file.
+//!
+//! The file is parsed into a tree first, and variables are then filled into its scalars, so a variable's value is never
+//! read as YAML. A descriptor may hold passwords, so messages give places and names but no values.
+
+mod config;
+mod problem;
+#[cfg(test)]
+mod tests;
+mod tree;
+mod variables;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::de::{self, DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Deserializer};
+
+use self::problem::Problem;
+use self::tree::Node;
+use crate::{Error, Limits, Pipeline, Result, Source, Target, Transform};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+type Types<T> = BTreeMap<String, Box<dyn Fn(&Node) -> Result<Box<T>, Problem> + Send + Sync>>;
+
+/// The `type`s that a descriptor may name. One name can be a source, a step and a target.
+///
+/// Each is registered with a function from its `config`, as any serde type, to the thing itself. Registering a name
+/// again replaces it.
+///
+/// ```no_run
+/// use mightyetl_core::{Registry, filter};
+///
+/// #[derive(serde::Deserialize)]
+/// struct Only {
+///     table: String,
+/// }
+///
+/// # async fn run(registry: Registry) -> mightyetl_core::Result<()> {
+/// let registry = registry.step("only", |only: Only| Ok(filter(move |change| Ok(change.table().name.name == only.table))));
+/// registry.load("shop.yaml")?.run().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Default)]
+pub struct Registry {
+    sources: Types<dyn Source>,
+    steps: Types<dyn Transform>,
+    targets: Types<dyn Target>,
+}
+
+impl Registry {
+    /// A registry without any type.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a type for the first `extract` entry.
+    pub fn source<C: DeserializeOwned, S: Source>(
+        mut self,
+        name: &str,
+        build: impl Fn(C) -> Result<S> + Send + Sync + 'static,
+    ) -> Self {
+        self.sources.insert(name.into(), Box::new(move |config| Ok(Box::new(config.build(&build)?))));
+        self
+    }
+
+    /// Adds a type for the later `extract` entries.
+    pub fn step<C: DeserializeOwned, S: Transform>(
+        mut self,
+        name: &str,
+        build: impl Fn(C) -> Result<S> + Send + Sync + 'static,
+    ) -> Self {
+        self.steps.insert(name.into(), Box::new(move |config| Ok(Box::new(config.build(&build)?))));
+        self
+    }
+
+    /// Adds a type for `consume` entries.
+    pub fn target<C: DeserializeOwned, T: Target>(
+        mut self,
+        name: &str,
+        build: impl Fn(C) -> Result<T> + Send + Sync + 'static,
+    ) -> Self {
+        self.targets.insert(name.into(), Box::new(move |config| Ok(Box::new(config.build(&build)?))));
+        self
+    }
+
+    /// Reads a descriptor, and connects to nothing. An error is the first problem in it, with its file and line.
+    pub fn load(&self, path: impl AsRef<Path>) -> Result<Pipeline> {
+        self.read(path.as_ref()).map_err(|mut problems| problems.swap_remove(0))
+    }
+
+    /// Lists the problems of a descriptor or, if it has none, those of its [pipeline](Pipeline::check).
+    pub async fn check(&self, path: impl AsRef<Path>) -> Vec<Error> {
+        match self.read(path.as_ref()) {
+            Ok(pipeline) => pipeline.check().await,
+            Err(problems) => problems,
+        }
+    }
+
+    fn read(&self, path: &Path) -> Result<Pipeline, Vec<Error>> {
+        let text = read_text(path).map_err(|error| {
+            vec![
+                Error::config(format!("cannot read the descriptor {}: {error}", path.display()))
+                    .with_remedy("give the path of a YAML or JSON file of at most 1 MiB, saved as UTF-8"),
+            ]
+        })?;
+        let mut root = tree::parse(&text).map_err(|problem| vec![problem.in_file(path)])?;
+        variables::fill(&mut root, path).map_err(|error| vec![error])?;
+        self.assemble(&root, path).map_err(|problems| problems.into_iter().map(|found| found.in_file(path)).collect())
+    }
+
+    fn assemble(&self, root: &Node, path: &Path) -> Result<Pipeline, Vec<Problem>> {
+        let outline: Outline = root.read().map_err(|problem| vec![problem])?;
+        let mut problems = Vec::new();
+        for (key, count, needed) in
+            [("extract", outline.extract.len(), "source"), ("consume", outline.consume.len(), "target")]
+        {
+            if count == 0 {
+                let error = Error::config(format!("`{key}` is empty")).with_remedy(format!("list a {needed} in it"));
+                problems.push(Problem::from(error).or_at(root.get(key).place));
+            }
+        }
+        let (extract, consume) = (root.get("extract"), root.get("consume"));
+        let mut extract = extract.items().iter();
+        let source = extract.next().and_then(|entry| build(&self.sources, "source", entry, &mut problems));
+        let steps: Vec<_> = extract.filter_map(|entry| build(&self.steps, "step", entry, &mut problems)).collect();
+        let targets = consume.items().iter().filter_map(|entry| build(&self.targets, "target", entry, &mut problems));
+        let targets: Vec<_> = targets.collect();
+        let Some(source) = source.filter(|_| problems.is_empty()) else { return Err(problems) };
+
+        let name = outline.name.unwrap_or_else(|| name_from(path));
+        let state = outline.state.unwrap_or_else(|| ".mightyetl".into());
+        let pipeline = Pipeline::from_boxed(&name, source)
+            .state(path.parent().unwrap_or(path).join(state))
+            .limits(|limits| *limits = outline.limits);
+        let pipeline = steps.into_iter().fold(pipeline, Pipeline::transform_boxed);
+        let pipeline = targets.into_iter().fold(pipeline, Pipeline::to_boxed);
+        pipeline.validate().map_err(|error| vec![Problem::from(error).or_at(root.get("name").place)])?;
+        Ok(pipeline)
+    }
+}
+
+/// A descriptor without its entries, which only their types can read.
+#[derive(Deserialize)]
+struct Outline {
+    name: Option<String>,
+    state: Option<PathBuf>,
+    extract: Vec<IgnoredAny>,
+    consume: Vec<IgnoredAny>,
+    #[serde(default)]
+    limits: Limits,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    r#type: String,
+    #[serde(default, rename = "config")]
+    _config: IgnoredAny,
+}
+
+fn build<T: ?Sized>(types: &Types<T>, role: &str, entry: &Node, problems: &mut Vec<Problem>) -> Option<Box<T>> {
+    let built = entry.read().and_then(|Entry { r#type: name, .. }| match types.get(&name) {
+        Some(build) => build(&entry.get("config")),
+        None => {
+            let known: Vec<_> = types.keys().map(String::as_str).collect();
+            let given = entry.get("type");
+            Err(Problem::unknown(&format!("{role} type"), &name, given.is_literal(), &known).or_at(given.place))
+        }
+    });
+    built.map_err(|problem| problems.push(problem)).ok()
+}
+
+/// Reads UTF-8, or UTF-16 with a byte-order mark.
+fn read_text(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other("it is larger than 1 MiB"));
+    }
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) if !text.contains('\0') => Ok(text.into_owned()),
+        _ => Err(io::Error::other("it is neither UTF-8 nor UTF-16 with a byte-order mark")),
+    }
+}
+
+/// Slots and checkpoints go by this name, so the mapping must never change.
+fn name_from(path: &Path) -> String {
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    let kept = |c: char| if c.is_ascii_alphanumeric() || matches!(c, '-' | '.') { c } else { '_' };
+    let name: String = stem.trim_start_matches('.').chars().map(kept).collect();
+    if stem.is_ascii() && (1..=63).contains(&name.len()) {
+        return name;
+    }
+    // Stems that differ only in what was lost must not share a checkpoint. The hash is FNV-1a.
+    let hash = stem.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+    format!("{name:.54}_{hash:08x}")
+}
+
+/// Reads a limit that is a span of time. The bound keeps deadlines from overflowing the clock.
+pub(crate) fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let parsed = humantime::parse_duration(&String::deserialize(deserializer)?).ok();
+    (parsed.filter(|&duration| duration <= Duration::from_hours(365 * 24)))
+        .ok_or_else(|| de::Error::custom("expected a time with a unit, such as 500ms, 5s or 2min, of at most 365d"))
+}
+
+/// Reads a limit that cannot be zero.
+pub(crate) fn positive<'de, D: Deserializer<'de>, T>(deserializer: D) -> Result<T, D::Error>
+where
+    T: Deserialize<'de> + Default + PartialEq,
+{
+    Some(T::deserialize(deserializer)?)
+        .filter(|n| *n != T::default())
+        .ok_or_else(|| de::Error::custom("expected 1 or more"))
+}
