@@ -1,1 +1,29 @@
-//! mightyETL.
+//! Change data capture and ETL as a library.
+//!
+//! A [`Pipeline`] moves [`Batch`]es from a [`Source`], through [`Transform`]s, to [`Target`]s, and resumes from their
+//! [`Checkpoint`]s. Build one in code, or load one from a descriptor with [`registry`].
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `postgres` (default) | `PgSource` |
+//! | `kafka` (default) | `KafkaTarget`, and compiles librdkafka |
+//! | `kafka-ssl`, `kafka-ssl-vendored` | TLS and SCRAM for Kafka, on the system's OpenSSL or a bundled one |
+//! | `kafka-gssapi` | Kerberos for Kafka |
+//! | `cli` | The `mightyetl` program |
+//! | `full` | `cli`, every connector and `kafka-ssl` |
+
+pub use mightyetl_core::*;
+#[cfg(feature = "kafka")]
+pub use mightyetl_kafka::{self as kafka, KafkaTarget};
+#[cfg(feature = "postgres")]
+pub use mightyetl_pg::{self as postgres, PgSource};
+
+/// The descriptor `type`s of the enabled features. An application can add its own.
+pub fn registry() -> Registry {
+    let registry = Registry::new().target("stdout", Ok::<Stdout, _>);
+    #[cfg(feature = "postgres")]
+    let registry = registry.source("postgres", Ok::<PgSource, _>);
+    #[cfg(feature = "kafka")]
+    let registry = registry.target("kafka", Ok::<KafkaTarget, _>);
+    registry
+}

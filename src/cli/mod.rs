@@ -1,0 +1,123 @@
+//! The commands, and how they end.
+
+mod console;
+mod progress;
+mod run;
+mod status;
+mod status_file;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Args, Parser};
+use mightyetl::{Error, ErrorKind, Pipeline, Result, registry};
+
+use self::console::{Console, print};
+
+const FAILED: u8 = 1;
+const BAD_USAGE: u8 = 2;
+
+/// Change data capture and ETL, as a descriptor file describes it.
+#[derive(Parser)]
+#[command(name = "mightyetl", version, after_help = AFTER_HELP)]
+enum Command {
+    /// Run the pipeline, or resume it
+    Run {
+        #[command(flatten)]
+        descriptor: Descriptor,
+        /// Exit once all that was committed before the start is durable in every target
+        #[arg(long)]
+        until_caught_up: bool,
+        /// Discard the checkpoints and start over
+        #[arg(long)]
+        again: bool,
+    },
+    /// List every problem with the file and the servers, and change nothing
+    Check(Descriptor),
+    /// Show the phase, progress, lag and retained log
+    Status {
+        #[command(flatten)]
+        descriptor: Descriptor,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Empty one table in the targets and copy it again, while the others go on streaming
+    Copy {
+        #[command(flatten)]
+        descriptor: Descriptor,
+        /// The table, such as public.orders
+        table: String,
+    },
+    /// Remove the slot, publication and checkpoints that the pipeline made, and no data
+    Drop(Descriptor),
+}
+
+const AFTER_HELP: &str = "Exit status: 0 done, 1 failed, 2 bad usage or descriptor.
+Logs go to standard error. MIGHTYETL_LOG sets their level: off, error, warn, info, debug or trace.";
+
+#[derive(Args)]
+struct Descriptor {
+    /// The descriptor, in YAML or JSON
+    file: PathBuf,
+}
+
+impl Command {
+    fn file(&self) -> &Path {
+        let (Self::Run { descriptor, .. }
+        | Self::Check(descriptor)
+        | Self::Status { descriptor, .. }
+        | Self::Copy { descriptor, .. }
+        | Self::Drop(descriptor)) = self;
+        &descriptor.file
+    }
+
+    async fn execute(&self, console: &Console) -> Result<(), Vec<Error>> {
+        console.install_logger().map_err(|error| vec![error])?;
+        let load = || registry().load(self.file()).map_err(|error| vec![error]);
+        let done = match self {
+            Self::Run { until_caught_up, again, .. } => {
+                let pipeline = if *again { load()?.again() } else { load()? };
+                run::run(if *until_caught_up { pipeline.until_caught_up() } else { pipeline }, console).await
+            }
+            Self::Check(_) => match registry().check(self.file()).await {
+                problems if problems.is_empty() => print(format_args!("{}: no problems", self.file().display())),
+                problems => return Err(problems),
+            },
+            Self::Status { json, .. } => status::show(&load()?, *json, console).await,
+            Self::Copy { table, .. } => load()?.copy_again(table).await.and_then(|()| {
+                print(format_args!(
+                    "{table} will be copied again: now if the pipeline is running, else in its next run"
+                ))
+            }),
+            Self::Drop(_) => remove(&load()?).await,
+        };
+        done.map_err(|error| vec![error])
+    }
+}
+
+async fn remove(pipeline: &Pipeline) -> Result<()> {
+    let removed = pipeline.remove().await?;
+    status_file::remove(&pipeline.state_folder());
+    print(if removed.is_empty() { "nothing to remove".into() } else { removed.join("\n") })
+}
+
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    let console = Console::new(command.file());
+    let done = match tokio::runtime::Runtime::new() {
+        Ok(runtime) => {
+            let done = runtime.block_on(command.execute(&console));
+            // A write to a full pipe may never return.
+            runtime.shutdown_background();
+            done
+        }
+        Err(error) => Err(vec![Error::fatal(format!("cannot start threads: {error}"))]),
+    };
+    let Err(errors) = done else { return ExitCode::SUCCESS };
+    errors.iter().for_each(|error| console.say(format_args!("error: {error}")));
+    if errors.len() > 1 {
+        console.say(format_args!("{} problems", errors.len()));
+    }
+    ExitCode::from(if errors.iter().any(|error| error.kind() == ErrorKind::Config) { BAD_USAGE } else { FAILED })
+}

@@ -1,0 +1,92 @@
+//! `mightyetl run`.
+
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use futures_util::{Stream, StreamExt, stream};
+use mightyetl::{Error, Handle, Outcome, Phase, Pipeline, Result};
+
+use super::console::{Console, time};
+use super::progress::Bars;
+use super::status::rows;
+use super::status_file::Publisher;
+
+const REDRAW_EVERY: Duration = Duration::from_millis(100);
+const PUBLISH_EVERY: Duration = Duration::from_secs(1);
+
+pub async fn run(pipeline: Pipeline, console: &Console) -> Result<()> {
+    let signals = signals().map_err(|error| Error::fatal(format!("cannot listen for signals: {error}")))?;
+    let mut signals = std::pin::pin!(signals);
+    let (name, started) = (pipeline.name().to_owned(), Instant::now());
+    let (publisher, bars) = (Publisher::new(pipeline.state_folder()), Bars::new(console.bars.clone()));
+    let handle = pipeline.spawn();
+    // A thread, so that a slow disk or terminal holds up neither the pipeline nor a signal.
+    let (running, ended) = mpsc::channel();
+    let watcher = thread::spawn({
+        let handle = handle.clone();
+        move || watch(&handle, publisher, bars, &ended)
+    });
+
+    let outcome = tokio::select! {
+        outcome = handle.wait() => outcome,
+        _ = signals.next() => {
+            tracing::info!("committing and stopping; a second signal exits at once");
+            tokio::select! {
+                outcome = handle.stop() => outcome,
+                _ = signals.next() => {
+                    _ = console.bars.clear();
+                    return Err(Error::fatal("stopped without waiting for the targets to commit")
+                        .with_remedy("`mightyetl run FILE` resumes from what they hold"));
+                }
+            }
+        }
+    };
+    drop(running);
+    _ = watcher.join();
+
+    let ending = match outcome? {
+        Outcome::AlreadyFinished => {
+            console.say(format_args!("{name} has already finished; `mightyetl run FILE --again` runs it anew"));
+            return Ok(());
+        }
+        Outcome::Finished => "finished",
+        Outcome::CaughtUp => "caught up",
+        _ => "stopped",
+    };
+    let took = time(started.elapsed().as_secs_f64());
+    console.say(format_args!("{name} {ending} after {took}; rows: {}", rows(&handle.status())));
+    Ok(())
+}
+
+/// Shows and publishes the status until `ended` disconnects, and once more then.
+fn watch(handle: &Handle, mut publisher: Publisher, mut bars: Bars, ended: &Receiver<()>) {
+    let (mut phase, mut due) = (Phase::Starting, Instant::now());
+    while ended.recv_timeout(REDRAW_EVERY) == Err(RecvTimeoutError::Timeout) {
+        let status = handle.status();
+        bars.show(&status.copies);
+        if status.phase != phase {
+            (phase, due) = (status.phase, Instant::now());
+            if matches!(phase, Phase::Standby | Phase::Waiting | Phase::Copying | Phase::Streaming) {
+                tracing::info!("phase: {phase}");
+            }
+        }
+        if Instant::now() >= due {
+            publisher.publish(status);
+            due = Instant::now() + PUBLISH_EVERY;
+        }
+    }
+    publisher.publish(handle.status());
+}
+
+#[cfg(unix)]
+fn signals() -> io::Result<impl Stream<Item = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let listen = |kind| signal(kind).map(|mut signal| stream::poll_fn(move |context| signal.poll_recv(context)));
+    Ok(stream::select(listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?))
+}
+
+#[cfg(windows)]
+fn signals() -> io::Result<impl Stream<Item = ()>> {
+    tokio::signal::windows::ctrl_c().map(|mut signal| stream::poll_fn(move |context| signal.poll_recv(context)))
+}
