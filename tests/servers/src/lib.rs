@@ -6,6 +6,7 @@
 
 mod certificates;
 mod database;
+mod debezium;
 mod kafka;
 mod port;
 mod postgres;
@@ -17,6 +18,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
 pub use database::Database;
+pub use debezium::{Debezium, Drained};
 pub use kafka::{Kafka, KafkaBuilder};
 pub use postgres::{Postgres, PostgresBuilder};
 pub use proxy::Proxy;

@@ -100,7 +100,7 @@ impl Sandbox {
         {
             let mut processes = self.processes();
             assert!(processes.server.is_none(), "{program} is already running");
-            let server = command.stdin(Stdio::null()).stdout(log()).stderr(log()).process_group(0).spawn();
+            let server = command.stdin(Stdio::piped()).stdout(log()).stderr(log()).process_group(0).spawn();
             processes.set_server(Some(server.unwrap_or_else(|error| panic!("cannot run {program}: {error}"))));
         }
         crate::eventually(&format!("{program} to start"), || {
@@ -133,6 +133,14 @@ impl Sandbox {
 
     pub(crate) fn kill(&self) {
         self.stop(self.kill_signal);
+    }
+
+    /// Writes a line to the server's standard input.
+    pub(crate) fn tell(&self, line: &str) {
+        self.assert_running();
+        let mut processes = self.processes();
+        let input = processes.server.as_mut().and_then(|server| server.stdin.as_mut()).expect("stdin is piped");
+        writeln!(input, "{line}").expect("the server does not read its input");
     }
 
     pub(crate) fn signal(&self, signal: &str) {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use mightyetl_test_servers::{Kafka, Postgres, Proxy, eventually};
+use mightyetl_test_servers::{Debezium, Kafka, Postgres, Proxy, eventually};
 
 #[test]
 fn queries_tell_null_from_empty_text() {
@@ -118,4 +118,14 @@ fn a_proxy_delays_silences_and_cuts() {
 
     proxy.cut();
     assert_eq!((client.read(&mut [0]).unwrap(), server.read(&mut [0]).unwrap()), (0, 0));
+}
+
+#[test]
+fn debezium_streams_once_it_has_started() {
+    let db = Postgres::shared().database();
+    db.execute("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)");
+    let debezium = Debezium::start(&db, Kafka::shared(), &[("topic.prefix", db.name())]);
+    assert_eq!(db.value("SELECT active FROM pg_replication_slots WHERE database = current_database()"), "t");
+    // A new job takes a new snapshot, and returns only when the broker has its row.
+    debezium.drain(&db, Kafka::shared(), &[("topic.prefix", db.name())], 1);
 }
