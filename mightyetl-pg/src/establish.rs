@@ -133,3 +133,6 @@ async fn attempt<S: Session>(settings: &Settings, host: &Host, encrypt: bool) ->
     let session = S::log_in(link, settings, host).await;
     session.map_err(|refusal| Refusal { depends_on_tls: refusal.depends_on_tls && has_choice, ..refusal })
 }
+
+#[cfg(test)]
+mod tests;

@@ -10,6 +10,8 @@ mod reader;
 mod replication;
 mod settings;
 mod sql;
+#[cfg(test)]
+mod testing;
 mod tls;
 
 pub use connect::Connection;

@@ -210,3 +210,6 @@ fn field<'a>(reader: &mut Reader<'a>) -> Result<Field<'a>> {
         tag => Err(unexpected("kind of field", tag)),
     }
 }
+
+#[cfg(test)]
+mod tests;

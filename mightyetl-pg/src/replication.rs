@@ -100,3 +100,6 @@ fn row(body: &[u8]) -> Result<Vec<Option<String>>> {
         })
         .collect()
 }
+
+#[cfg(test)]
+mod tests;

@@ -360,3 +360,6 @@ fn unknown_key(key: &str) -> Error {
     let keys: Vec<_> = KEYS.iter().map(|(key, _)| *key).collect();
     Error::config(format!("unknown connection setting {key:?}")).with_remedy(format!("use one of {}", keys.join(", ")))
 }
+
+#[cfg(test)]
+mod tests;
