@@ -1,0 +1,6 @@
+//! One module a case, each with its `WORKLOADS` and a `run` that does nothing unless the case is wanted.
+
+pub mod backlog;
+pub mod latency;
+pub mod memory;
+pub mod snapshot;

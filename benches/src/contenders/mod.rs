@@ -1,0 +1,59 @@
+//! The programs that are measured, and one timed and checked run of any of them.
+
+pub mod debezium;
+pub mod ours;
+mod recvlogical;
+
+use crate::Bench;
+use crate::process::{Usage, cpu_seconds};
+use crate::report::Sample;
+use crate::source::Source;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contender {
+    Ours,
+    Debezium,
+    Recvlogical,
+}
+
+impl Contender {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ours => "mightyetl",
+            Self::Debezium => "debezium",
+            Self::Recvlogical => "pg_recvlogical",
+        }
+    }
+
+    /// Reads the whole workload. The output is checked after the clock has stopped.
+    pub fn drain(self, bench: &Bench, source: &Source) -> Sample {
+        let run = source.begin_run();
+        if self == Self::Debezium {
+            // Part of its start-up, which is left out. Ours creates its topics on the clock.
+            bench.broker.create_topics(&run, &source.tables);
+        }
+        let sample = measure(bench, source, || match self {
+            Self::Ours => ours::drain(bench, source, &run),
+            Self::Debezium => debezium::drain(bench, source, &run),
+            Self::Recvlogical => recvlogical::drain(source, &run),
+        });
+        if self == Self::Recvlogical {
+            recvlogical::check_complete(source, &run);
+        } else {
+            bench.broker.check_complete(&run, &source.workload);
+            bench.broker.delete_topics(&run);
+        }
+        source.end_run();
+        sample
+    }
+}
+
+/// The rate at which `work` gets through the workload, what it used, and what the servers used meanwhile.
+pub fn measure(bench: &Bench, source: &Source, work: impl FnOnce() -> Usage) -> Sample {
+    let servers = [source.db.server().pid(), bench.broker.server.pid()];
+    let before = servers.map(cpu_seconds);
+    let usage = work();
+    let result = source.workload.events() as f64 / usage.seconds;
+    let [postgres_cpu_s, broker_cpu_s] = [0, 1].map(|server| cpu_seconds(servers[server]) - before[server]);
+    Sample { result, cpu_s: usage.cpu_seconds, rss_mib: usage.rss_mib, postgres_cpu_s, broker_cpu_s }
+}

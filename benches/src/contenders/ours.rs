@@ -1,0 +1,52 @@
+//! The `mightyetl` command with its default settings. Its whole life is counted, start-up included.
+
+use std::fs;
+use std::process::Command;
+use std::time::Duration;
+
+use mightyetl_test_servers::eventually;
+use tempfile::TempDir;
+
+use crate::Bench;
+use crate::process::{Process, Usage};
+use crate::source::Source;
+use crate::workload::Condition;
+
+const STALL: Duration = Duration::from_secs(20);
+
+/// Starts `mightyetl run`. The folder holds its descriptor and its state.
+pub fn spawn(bench: &Bench, source: &Source, run: &str, flags: &[&str]) -> (Process, TempDir) {
+    let (url, tables, brokers) = (source.url(), source.tables.join(", "), bench.broker.server.brokers());
+    let mode = if source.workload.copy { "copy_and_follow" } else { "follow" };
+    let descriptor = format!(
+        "name: {run}
+extract:
+  - type: postgres
+    config: {{url: '{url}', tables: [{tables}], mode: {mode}, slot: {run}, publication: p}}
+consume:
+  - type: kafka
+    config: {{brokers: '{brokers}', topic_prefix: {run}}}
+"
+    );
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let file = folder.path().join("pipeline.yaml");
+    fs::write(&file, descriptor).expect("cannot write the descriptor");
+
+    let binary = std::env::current_exe().expect("our own path").with_file_name("mightyetl");
+    let prefix = std::env::var("MIGHTYETL_BENCH_PREFIX").unwrap_or_default();
+    let mut words = prefix.split_whitespace().map(Into::into).chain([binary]);
+    let mut command = Command::new(words.next().expect("the binary is a word"));
+    (Process::spawn(command.args(words).arg("run").arg(file).args(flags)), folder)
+}
+
+pub fn drain(bench: &Bench, source: &Source, run: &str) -> Usage {
+    let (mut process, _folder) = spawn(bench, source, run, &["--until-caught-up"]);
+    if source.workload.condition == Condition::Stall {
+        eventually("the first records", || !process.is_running() || bench.broker.has_records(run));
+        bench.broker.server.pause();
+        std::thread::sleep(STALL);
+        assert!(process.is_running(), "mightyetl ended before or during the stall");
+        bench.broker.server.resume();
+    }
+    process.wait()
+}

@@ -1,0 +1,146 @@
+//! Measures the `mightyetl` binary beside this one against its peers. `scripts/bench` builds and runs both.
+//!
+//! A case picks workloads and contenders. Each run of a contender gives a sample, once its output is found complete.
+
+mod broker;
+mod cases;
+mod contenders;
+mod process;
+mod report;
+mod source;
+mod workload;
+
+use std::cell::LazyCell;
+
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, ValueEnum};
+use mightyetl_test_servers::Debezium;
+
+use crate::broker::Broker;
+use crate::contenders::Contender;
+use crate::report::{Report, Sample};
+use crate::workload::Workload;
+
+const ENVIRONMENT: &str = "Environment:
+  MIGHTYETL_BENCH_PREFIX  Words to put before the mightyetl command, such as 'perf record -g -o perf.data'.
+                          Our CPU time then includes that program's, and our memory is that program's
+  TMPDIR                  Where the servers keep their data";
+
+/// Measures mightyetl side by side with its peers, on Postgres 18 and Apache Kafka.
+#[derive(Parser)]
+#[command(name = "scripts/bench", bin_name = "scripts/bench", after_help = ENVIRONMENT)]
+struct Options {
+    /// The cases to run [default: all but memory]
+    cases: Vec<Case>,
+    /// Prints one JSON object a line instead of a table
+    #[arg(long)]
+    json: bool,
+    /// How many runs each median is taken from
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    runs: u32,
+    /// Runs this workload instead of the case's usual ones; may be repeated
+    #[arg(long = "workload", value_name = "NAME")]
+    workloads: Vec<String>,
+    /// Leaves the peers out
+    #[arg(long, conflicts_with = "only_peers")]
+    only_ours: bool,
+    /// Leaves mightyetl out
+    #[arg(long)]
+    only_peers: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Case {
+    /// A WAL backlog into Kafka, against Debezium
+    Kafka,
+    /// The same runs, against pg_recvlogical writing to /dev/null
+    Recvlogical,
+    /// Commit to consumer, p99, at 5,000 changes a second, against Debezium
+    Latency,
+    /// Existing rows into Kafka, against Debezium
+    Snapshot,
+    /// Our peak memory on the largest inputs and with a stalled broker
+    Memory,
+}
+
+impl Case {
+    fn workloads(self) -> &'static [Workload] {
+        match self {
+            Self::Kafka | Self::Recvlogical => cases::backlog::WORKLOADS,
+            Self::Latency => cases::latency::WORKLOADS,
+            Self::Snapshot => cases::snapshot::WORKLOADS,
+            Self::Memory => cases::memory::WORKLOADS,
+        }
+    }
+}
+
+/// What the cases share. The broker and Debezium's JVM start at first use and stay warm.
+struct Bench {
+    options: Options,
+    report: Report,
+    broker: LazyCell<Broker>,
+    debezium: LazyCell<Debezium>,
+}
+
+impl Bench {
+    fn wants(&self, case: Case) -> bool {
+        self.options.cases.contains(&case)
+    }
+
+    /// The workloads to run of a case; none if the case is not wanted.
+    fn workloads(&self, case: Case) -> impl Iterator<Item = &'static Workload> {
+        let names = &self.options.workloads;
+        let chosen =
+            move |each: &Workload| names.iter().any(|name| name == each.name) || names.is_empty() && each.usual;
+        case.workloads().iter().filter(move |each| self.wants(case) && chosen(each))
+    }
+
+    /// Lets the contenders take turns, and returns the medians of each, or `None` for one that is left out.
+    ///
+    /// Those in `warm_up` first get a run that does not count, which warms the JVMs of the broker and of Debezium.
+    fn interleave<const N: usize>(
+        &self,
+        contenders: [Option<Contender>; N],
+        warm_up: &[Contender],
+        mut run: impl FnMut(Contender) -> Sample,
+    ) -> [Option<Sample>; N] {
+        let left_out = |each| if each == Contender::Ours { self.options.only_peers } else { self.options.only_ours };
+        let mut samples = contenders.map(|each| (each.filter(|&each| !left_out(each)), Vec::new()));
+        for round in 0..=self.options.runs {
+            for (contender, samples) in &mut samples {
+                let Some(contender) = contender.filter(|each| round > 0 || warm_up.contains(each)) else { continue };
+                let sample = run(contender);
+                let label = if round == 0 { "warm-up".to_owned() } else { format!("run {round}") };
+                eprintln!("  {label}, {}: {sample}", contender.name());
+                samples.extend((round > 0).then_some(sample));
+            }
+        }
+        samples.map(|(_, samples)| Sample::median(&samples))
+    }
+}
+
+fn main() {
+    let mut options = Options::parse();
+    if options.cases.is_empty() {
+        options.cases = vec![Case::Kafka, Case::Recvlogical, Case::Latency, Case::Snapshot];
+    }
+    let mut known: Vec<_> = options.cases.iter().flat_map(|case| case.workloads()).map(|each| each.name).collect();
+    known.sort_unstable();
+    known.dedup();
+    if let Some(name) = options.workloads.iter().find(|name| !known.contains(&name.as_str())) {
+        let message = format!("these cases have no workload '{name}': choose from {}", known.join(", "));
+        Options::command().error(ErrorKind::InvalidValue, message).exit();
+    }
+
+    let bench = Bench {
+        report: Report::new(options.json),
+        options,
+        broker: LazyCell::new(Broker::start),
+        debezium: LazyCell::new(Debezium::full_speed),
+    };
+    cases::backlog::run(&bench);
+    cases::latency::run(&bench);
+    cases::snapshot::run(&bench);
+    cases::memory::run(&bench);
+    bench.report.finish();
+}
