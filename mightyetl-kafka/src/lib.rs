@@ -1,1 +1,13 @@
 //! Apache Kafka for mightyETL.
+//!
+//! [`KafkaTarget`] delivers exactly once by default: each commit is a Kafka transaction that carries the checkpoint.
+//! Its topics, keys and events are Debezium's, so that existing consumers keep working.
+//!
+//! The crate features `ssl` and `ssl-vendored` add TLS and SCRAM, and `gssapi` adds Kerberos.
+
+mod client;
+mod format;
+mod target;
+
+pub use format::{Decimals, Format};
+pub use target::{Delivery, KafkaTarget};

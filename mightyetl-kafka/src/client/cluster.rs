@@ -1,0 +1,212 @@
+//! Finds, creates and deletes topics. Every call blocks.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use futures_executor::block_on;
+use mightyetl_core::{Error, Result};
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::metadata::Metadata;
+use rdkafka::producer::{BaseProducer, Producer};
+
+use super::{Connection, Observer};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(6);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A topic, with as much of its policy as the brokers will tell.
+#[derive(Debug, Default)]
+pub(crate) struct Topic {
+    pub(crate) name: String,
+    pub(crate) exists: bool,
+    pub(crate) cleanup_policy: Option<String>,
+    pub(crate) max_message_bytes: Option<usize>,
+}
+
+impl Topic {
+    pub(crate) fn is_compacted(&self) -> bool {
+        self.cleanup_policy.as_ref().is_some_and(|policy| policy.contains("compact"))
+    }
+}
+
+/// How to create a topic. `None` is the brokers' default.
+#[derive(Clone)]
+pub(crate) struct Layout {
+    pub(crate) partitions: Option<i32>,
+    pub(crate) replication_factor: Option<i32>,
+    pub(crate) settings: Vec<(&'static str, String)>,
+}
+
+/// Brokers refuse two topics whose names have the same key.
+pub(crate) fn clash_key(topic: &str) -> String {
+    topic.replace('.', "_")
+}
+
+pub(crate) struct Cluster {
+    /// Asks for metadata. An admin client cannot be polled, so it would never say why a connection fails.
+    probe: BaseProducer<Observer>,
+    admin: AdminClient<Observer>,
+    /// librdkafka's in-process broker leaves admin requests unanswered, and creates any topic that is asked about.
+    is_mock: bool,
+}
+
+impl Cluster {
+    pub(crate) fn connect(connection: &Connection) -> Result<Self> {
+        let fixed = [("isolation.level", "read_uncommitted"), ("allow.auto.create.topics", "true")];
+        let probe: BaseProducer<Observer> = connection.client(&[], &fixed)?;
+        let (started, mut patience) = (Instant::now(), Duration::from_millis(250));
+        let id = loop {
+            let id = probe.client().fetch_cluster_id(patience);
+            if id.is_some() || probe.client().fetch_metadata(None, patience).is_ok() {
+                break id;
+            }
+            probe.poll(Duration::from_millis(10));
+            let cause = format!("cannot connect to Kafka at {}", connection.brokers);
+            probe.context().healthy().map_err(|error| error.context(&cause))?;
+            if started.elapsed() > CONNECT_TIMEOUT {
+                let remedy = "check `brokers`, that a broker is running there, and `security.protocol` in `properties`";
+                return Err(probe.context().transient(&cause).with_remedy(remedy));
+            }
+            patience = Duration::from_millis(500);
+        };
+        let is_mock = id.is_some_and(|id| id.starts_with("mockCluster"));
+        Ok(Self { probe, admin: connection.client(&[], &[])?, is_mock })
+    }
+
+    /// Looks topics up without creating them. A missing one that could not be created beside another is an error.
+    pub(crate) fn describe(&self, names: &[String]) -> Result<Vec<Result<Topic>>> {
+        let metadata = self.metadata(None)?;
+        let existing: HashMap<_, _> =
+            metadata.topics().iter().map(|topic| (clash_key(topic.name()), topic.name())).collect();
+        let found = |name: &str| existing.get(&clash_key(name)).copied();
+        let wanted: Vec<_> =
+            names.iter().filter(|name| found(name) == Some(name)).map(|name| ResourceSpecifier::Topic(name)).collect();
+        let mut policies = HashMap::new();
+        if !wanted.is_empty() && !self.is_mock {
+            let described = block_on(self.admin.describe_configs(&wanted, &options()))
+                .map_err(|error| self.explain("cannot read the settings of Kafka topics", &error))?;
+            // A user who may not read a topic's settings can still write to it.
+            for resource in described.into_iter().flatten() {
+                let setting = |name| resource.get(name)?.value.clone();
+                let policy =
+                    (setting("cleanup.policy"), setting("max.message.bytes").and_then(|text| text.parse().ok()));
+                if let rdkafka::admin::OwnedResourceSpecifier::Topic(name) = resource.specifier {
+                    policies.insert(name, policy);
+                }
+            }
+        }
+        let topics = names.iter().map(|name| match found(name) {
+            Some(other) if other != name => Err(Error::fatal(format!(
+                "Kafka refuses the topic {name}, as it differs from the existing topic {other} only by `.` and `_`"
+            ))
+            .with_remedy("choose another `topic_prefix`, or delete the existing topic")),
+            found => {
+                let (cleanup_policy, max_message_bytes) = policies.get(name).cloned().unwrap_or_default();
+                Ok(Topic { name: name.clone(), exists: found.is_some(), cleanup_policy, max_message_bytes })
+            }
+        });
+        Ok(topics.collect())
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Result<Topic> {
+        self.describe(&[name.into()])?.swap_remove(0)
+    }
+
+    /// Creates those of the topics that are missing, in one request, and waits until they have leaders.
+    pub(crate) fn ensure(&self, names: &[String], layout: &Layout) -> Result<Vec<Topic>> {
+        let describe = || self.describe(names)?.into_iter().collect::<Result<Vec<_>>>();
+        let topics = describe()?;
+        let missing: Vec<_> = topics.iter().filter(|topic| !topic.exists).map(|topic| topic.name.as_str()).collect();
+        if missing.is_empty() {
+            return Ok(topics);
+        }
+        self.create(&missing, layout, options())?;
+        let started = Instant::now();
+        loop {
+            let metadata = self.metadata(None)?;
+            let led = metadata.topics().iter().filter(|topic| {
+                missing.contains(&topic.name())
+                    && topic.error().is_none()
+                    && topic.partitions().iter().all(|partition| partition.leader() >= 0)
+            });
+            if led.count() == missing.len() {
+                return describe();
+            }
+            if started.elapsed() > REQUEST_TIMEOUT {
+                return Err(Error::transient("new Kafka topics got no leaders in time"));
+            }
+            std::thread::sleep(Duration::from_millis(10).max(started.elapsed() / 4));
+        }
+    }
+
+    /// Asks whether topics could be created, and creates none.
+    pub(crate) fn rehearse(&self, names: &[&str], layout: &Layout) -> Result<()> {
+        if names.is_empty() || self.is_mock {
+            Ok(())
+        } else {
+            self.create(names, layout, options().validate_only(true))
+        }
+    }
+
+    pub(crate) fn delete(&self, name: &str) -> Result<()> {
+        let deleted = block_on(self.admin.delete_topics(&[name], &options()));
+        deleted
+            .and_then(|results| {
+                results
+                    .into_iter()
+                    .try_for_each(|result| result.map(drop).map_err(|(_, code)| KafkaError::AdminOp(code)))
+            })
+            .map_err(|error| self.explain(&format!("cannot delete the Kafka topic {name}"), &error))
+    }
+
+    /// The end of a topic's first partition, counting the records of open transactions.
+    pub(crate) fn end(&self, name: &str) -> Result<i64> {
+        let watermarks = self.probe.client().fetch_watermarks(name, 0, REQUEST_TIMEOUT);
+        Ok(watermarks.map_err(|error| self.explain(&format!("cannot read the Kafka topic {name}"), &error))?.1)
+    }
+
+    /// Passes on what librdkafka has logged, which otherwise piles up.
+    pub(crate) fn poll(&self) {
+        while self.probe.in_flight_count() > 0 {
+            self.probe.poll(Duration::ZERO);
+        }
+    }
+
+    fn create(&self, names: &[&str], layout: &Layout, options: AdminOptions) -> Result<()> {
+        if self.is_mock {
+            return names.iter().try_for_each(|name| self.metadata(Some(name)).map(drop));
+        }
+        let topics: Vec<_> = (names.iter())
+            .map(|name| NewTopic {
+                name,
+                num_partitions: layout.partitions.unwrap_or(-1),
+                replication: TopicReplication::Fixed(layout.replication_factor.unwrap_or(-1)),
+                config: layout.settings.iter().map(|(name, value)| (*name, value.as_str())).collect(),
+            })
+            .collect();
+        let results = block_on(self.admin.create_topics(&topics, &options))
+            .map_err(|error| self.explain("cannot create Kafka topics", &error))?;
+        match results.into_iter().filter_map(Result::err).find(|(_, code)| *code != Code::TopicAlreadyExists) {
+            Some((name, code)) => {
+                Err(self.explain(&format!("cannot create the Kafka topic {name}"), &KafkaError::AdminOp(code)))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Naming a topic here creates it, on brokers that allow that.
+    fn metadata(&self, topic: Option<&str>) -> Result<Metadata> {
+        let metadata = self.probe.client().fetch_metadata(topic, REQUEST_TIMEOUT);
+        metadata.map_err(|error| self.explain("cannot list Kafka's topics", &error))
+    }
+
+    fn explain(&self, doing: &str, error: &KafkaError) -> Error {
+        self.poll();
+        self.probe.context().explain(doing, error)
+    }
+}
+
+fn options() -> AdminOptions {
+    AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT)).operation_timeout(Some(REQUEST_TIMEOUT))
+}

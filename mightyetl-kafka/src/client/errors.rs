@@ -1,0 +1,133 @@
+//! Hears what librdkafka says in the background, and sorts its errors by what happens next.
+
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use mightyetl_core::{Error, Result};
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::ConsumerContext;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::producer::{DeliveryResult, ProducerContext};
+use rdkafka::{ClientContext, Message};
+
+/// The context of every client. It hears something only while its client is polled.
+#[derive(Default)]
+pub(crate) struct Observer {
+    /// Often the only place where the reason for a timeout shows.
+    last_message: Mutex<Option<String>>,
+    failure: OnceLock<Error>,
+}
+
+impl Observer {
+    /// Fails once a record was not delivered, or the client can no longer work.
+    pub(crate) fn healthy(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// The error for a call that failed while `doing` something.
+    pub(crate) fn explain(&self, doing: &str, error: &KafkaError) -> Error {
+        let (code, cause) = match error {
+            KafkaError::Transaction(error) => (Some(error.code()), error.string()),
+            KafkaError::AdminOp(code) => (Some(*code), code.to_string()),
+            other => {
+                other.rdkafka_error_code().map_or((None, other.to_string()), |code| (Some(code), code.to_string()))
+            }
+        };
+        let error = sort(code.unwrap_or(Code::Fail), &cause);
+        match self.healthy() {
+            Err(earlier) if error.is_transient() => earlier,
+            _ if error.is_transient() => self.transient(&format!("{doing}: {cause}")),
+            _ => error.context(doing),
+        }
+    }
+
+    /// A transient error, with librdkafka's last complaint as its likely reason.
+    pub(crate) fn transient(&self, cause: &str) -> Error {
+        match &*self.last_message.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some(message) => Error::transient(format!("{cause}; last heard: {message}")),
+            None => Error::transient(cause),
+        }
+    }
+
+    fn remember(&self, message: &str) {
+        *self.last_message.lock().unwrap_or_else(PoisonError::into_inner) = Some(message.into());
+    }
+}
+
+impl ClientContext for Observer {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        tracing::debug!(target: "librdkafka", facility, "{message}");
+        if level as i32 <= RDKafkaLogLevel::Info as i32 && facility == "FAIL" {
+            // The message starts with the name of librdkafka's thread.
+            self.remember(message.split_once("]: ").map_or(message, |(_, rest)| rest));
+        }
+    }
+
+    fn stats_raw(&self, statistics: &[u8]) {
+        tracing::debug!(target: "librdkafka", "{}", String::from_utf8_lossy(statistics));
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        tracing::debug!(target: "librdkafka", "{error}: {reason}");
+        // A connection that breaks during a handshake is reported under the handshake's code.
+        let broke = ["transport failure", "imed out", "Disconnected"].iter().any(|words| reason.contains(words));
+        match error.rdkafka_error_code() {
+            Some(code @ Code::Authentication) if !broke => _ = self.failure.set(sort(code, reason)),
+            Some(code @ Code::SSL) if reason.contains("certificate") => _ = self.failure.set(sort(code, reason)),
+            Some(Code::AllBrokersDown) => {}
+            _ => self.remember(reason),
+        }
+    }
+}
+
+impl ProducerContext for Observer {
+    type DeliveryOpaque = ();
+
+    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
+        if let Err((error, record)) = result
+            && self.failure.get().is_none()
+        {
+            let doing = format!("cannot write to the Kafka topic {}", record.topic());
+            _ = self.failure.set(self.explain(&doing, error));
+        }
+    }
+}
+
+impl ConsumerContext for Observer {}
+
+fn sort(code: Code, cause: &str) -> Error {
+    let remedy = match code {
+        Code::Authentication | Code::SaslAuthenticationFailed | Code::UnsupportedSASLMechanism => {
+            "check `sasl.mechanism`, `sasl.username` and `sasl.password` in `properties`"
+        }
+        Code::SSL => "check `ssl.ca.location` in `properties`, and that the broker's certificate names its host",
+        Code::TopicAuthorizationFailed => {
+            "allow this user Create, Describe and Write on the topics, and Read on the checkpoint topic"
+        }
+        Code::TransactionalIdAuthorizationFailed => {
+            "allow this user Write on the transactional ids that start with `mightyetl-checkpoint.`"
+        }
+        Code::ClusterAuthorizationFailed => "allow this user IdempotentWrite on the cluster",
+        Code::UnsupportedFeature | Code::UnsupportedVersion | Code::UnsupportedForMessageFormat => {
+            "set `delivery: at_least_once` if the brokers have no transactions"
+        }
+        Code::InvalidTransactionTimeout => {
+            "set `transaction.timeout.ms` in `properties` to at most the brokers' `transaction.max.timeout.ms`"
+        }
+        Code::InvalidReplicationFactor | Code::InvalidPartitions | Code::PolicyViolation | Code::InvalidConfig => {
+            "set `partitions` and `replication_factor` to what the cluster allows, or create the topic yourself"
+        }
+        Code::InvalidTopic => "use another topic name",
+        Code::TopicDeletionDisabled => "set `delete.topic.enable` on the brokers",
+        Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => {
+            return Error::record(cause).with_remedy(
+                "raise the topic's `max.message.bytes`, and set `message.max.bytes` in `properties` to the same",
+            );
+        }
+        Code::InvalidRecord => {
+            return Error::record(cause)
+                .with_remedy("a record without a key needs a topic with `cleanup.policy=delete`");
+        }
+        _ => return Error::transient(cause),
+    };
+    Error::fatal(cause).with_remedy(remedy)
+}

@@ -1,0 +1,100 @@
+//! Kafka records, end to end in one buffer that is used again and again.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::BaseRecord;
+
+use crate::client::Topic;
+
+/// A place in the buffer. `None` is null.
+pub(super) type Part = Option<Range<usize>>;
+
+#[derive(Default)]
+pub(crate) struct Records {
+    pub(super) bytes: Vec<u8>,
+    entries: Vec<Entry>,
+    topics: Vec<Arc<Topic>>,
+    /// Each header with the index of its record. Few records have any.
+    headers: Vec<(usize, Arc<str>, Part)>,
+    /// When they were made, in milliseconds since 1970.
+    pub(super) timestamp: i64,
+}
+
+struct Entry {
+    topic: usize,
+    key: Part,
+    value: Part,
+}
+
+impl Records {
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub(crate) fn clear(&mut self, most_capacity: usize) {
+        self.bytes.clear();
+        self.bytes.shrink_to(most_capacity);
+        self.entries.clear();
+        self.topics.clear();
+        self.headers.clear();
+    }
+
+    /// Gives a header to the record that is pushed next.
+    pub(super) fn header(&mut self, name: impl Into<Arc<str>>, value: Part) {
+        self.headers.push((self.entries.len(), name.into(), value));
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, topic: &Arc<Topic>, key: Part, value: Part) {
+        if !self.topics.last().is_some_and(|last| Arc::ptr_eq(last, topic)) {
+            self.topics.push(topic.clone());
+        }
+        self.entries.push(Entry { topic: self.topics.len() - 1, key, value });
+    }
+
+    /// The size of the largest record from index `first` on, with the most that Kafka adds to it.
+    #[inline]
+    pub(crate) fn largest_from(&self, first: usize) -> usize {
+        const BATCH_AND_RECORD_FRAME: usize = 100;
+        const HEADER_FRAME: usize = 10;
+        let len = |part: &Part| part.as_ref().map_or(0, Range::len);
+        let sizes = self.entries[first..].iter().zip(first..).map(|(entry, index)| {
+            let headers = self.headers_of(index).map(|(name, value)| HEADER_FRAME + name.len() + len(value));
+            BATCH_AND_RECORD_FRAME + len(&entry.key) + len(&entry.value) + headers.sum::<usize>()
+        });
+        sizes.max().unwrap_or(0)
+    }
+
+    /// Whether a record from index `first` on has no key.
+    pub(crate) fn lacks_key_from(&self, first: usize) -> bool {
+        self.entries[first..].iter().any(|entry| entry.key.is_none())
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = BaseRecord<'_, [u8], [u8]>> {
+        let bytes = |part: &Part| part.clone().map(|range| &self.bytes[range]);
+        self.entries.iter().enumerate().map(move |(index, entry)| BaseRecord {
+            key: bytes(&entry.key),
+            payload: bytes(&entry.value),
+            timestamp: Some(self.timestamp),
+            headers: self.headers_of(index).fold(None, |headers: Option<OwnedHeaders>, (key, value)| {
+                Some(headers.unwrap_or_default().insert(Header { key, value: bytes(value) }))
+            }),
+            ..BaseRecord::to(&self.topics[entry.topic].name)
+        })
+    }
+
+    #[inline]
+    fn headers_of(&self, index: usize) -> impl Iterator<Item = (&str, &Part)> {
+        let first = self.headers.partition_point(|(record, ..)| *record < index);
+        self.headers[first..]
+            .iter()
+            .take_while(move |(record, ..)| *record == index)
+            .map(|(_, name, value)| (&**name, value))
+    }
+}

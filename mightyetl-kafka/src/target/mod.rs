@@ -1,0 +1,335 @@
+//! The Kafka target and its settings.
+
+mod checkpoint;
+mod names;
+mod producers;
+mod worker;
+mod writer;
+
+use std::fmt;
+use std::sync::Arc;
+
+use mightyetl_core::{Batch, Checkpoint, Context, Durable, Error, Holds, Result, Table, Target, async_trait};
+use serde::Deserialize;
+
+use self::names::{Names, Owner};
+use self::producers::Producers;
+use self::writer::Writer;
+use crate::client::{Cluster, Connection, Layout, Properties, Topic, on_thread};
+use crate::format::Style;
+use crate::{Decimals, Format};
+
+/// librdkafka's default for `message.max.bytes`, which is just under the brokers' own.
+const LARGEST_RECORD: usize = 1_000_000;
+const QUEUE_BYTES: usize = 8 << 20;
+
+/// How often a consumer may see a change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Delivery {
+    /// Once, if it reads with `isolation.level=read_committed`. An older instance of the pipeline is shut out.
+    #[default]
+    ExactlyOnce,
+    /// Again after a crash, from the last checkpoint on. The brokers need no transactions.
+    AtLeastOnce,
+}
+
+/// Writes changes to Kafka, exactly once unless told otherwise, with a topic for each table.
+///
+/// It is also the `config` of a descriptor's `kafka` entry, whose keys have the names of these methods.
+///
+/// ```
+/// use mightyetl_kafka::{Format, KafkaTarget};
+///
+/// let target = KafkaTarget::new("localhost:9092").topic_prefix("shop").format(Format::Flat).partitions(6);
+/// ```
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct KafkaTarget {
+    brokers: String,
+    topic_prefix: Option<String>,
+    #[serde(default)]
+    format: Format,
+    #[serde(default)]
+    schemas: bool,
+    #[serde(default)]
+    decimals: Decimals,
+    #[serde(default)]
+    delivery: Delivery,
+    #[serde(default = "yes")]
+    tombstones: bool,
+    #[serde(default = "yes")]
+    truncates: bool,
+    partitions: Option<u32>,
+    replication_factor: Option<u16>,
+    #[serde(default)]
+    properties: Properties,
+    #[serde(skip)]
+    writer: Option<Box<Writer>>,
+}
+
+fn yes() -> bool {
+    true
+}
+
+impl KafkaTarget {
+    /// A target for the cluster at `brokers`: one or more `host:port`, separated by commas.
+    pub fn new(brokers: impl Into<String>) -> Self {
+        Self {
+            brokers: brokers.into(),
+            topic_prefix: None,
+            format: Format::default(),
+            schemas: false,
+            decimals: Decimals::default(),
+            delivery: Delivery::default(),
+            tombstones: true,
+            truncates: true,
+            partitions: None,
+            replication_factor: None,
+            properties: Properties::default(),
+            writer: None,
+        }
+    }
+
+    /// Rows go to `<prefix>.<schema>.<table>`. Default: the pipeline's name.
+    pub fn topic_prefix(self, prefix: impl Into<String>) -> Self {
+        Self { topic_prefix: Some(prefix.into()), ..self }
+    }
+
+    /// The shape of each value. Default: Debezium's envelope.
+    pub fn format(self, format: Format) -> Self {
+        Self { format, ..self }
+    }
+
+    /// Whether each key and value carries its Kafka Connect schema. Default: no.
+    pub fn schemas(self, schemas: bool) -> Self {
+        Self { schemas, ..self }
+    }
+
+    /// How decimals are shown. Default: as exact strings.
+    pub fn decimals(self, decimals: Decimals) -> Self {
+        Self { decimals, ..self }
+    }
+
+    /// How often a consumer may see a change. Default: exactly once.
+    pub fn delivery(self, delivery: Delivery) -> Self {
+        Self { delivery, ..self }
+    }
+
+    /// Whether a record with a null value follows each delete, for compaction. Default: yes.
+    pub fn tombstones(self, tombstones: bool) -> Self {
+        Self { tombstones, ..self }
+    }
+
+    /// Whether truncates are published. They have no key, so a compacted topic refuses them. Default: yes.
+    pub fn truncates(self, truncates: bool) -> Self {
+        Self { truncates, ..self }
+    }
+
+    /// How many partitions a topic is created with. Default: the brokers' `num.partitions`.
+    pub fn partitions(self, partitions: u32) -> Self {
+        Self { partitions: Some(partitions), ..self }
+    }
+
+    /// How many replicas a topic is created with. Default: the brokers' `default.replication.factor`.
+    pub fn replication_factor(self, replication_factor: u16) -> Self {
+        Self { replication_factor: Some(replication_factor), ..self }
+    }
+
+    /// Sets one of the `properties`: any of librdkafka's, except those that would break the guarantees.
+    pub fn property(mut self, name: &str, value: impl ToString) -> Self {
+        self.properties.set(name, value.to_string());
+        self
+    }
+
+    /// The settings for one pipeline, or everything that is wrong with them.
+    fn resolve(&self, pipeline: &Context) -> Result<Settings, Vec<Error>> {
+        let prefix = self.topic_prefix.as_deref().unwrap_or(pipeline.name());
+        let mut problems: Vec<_> = self.properties.problems().collect();
+        let mut refuse = |wrong: bool, cause: &str, remedy: &str| {
+            problems.extend(wrong.then(|| Error::config(cause).with_remedy(remedy)));
+        };
+        let number = |name| self.properties.number(name).ok().flatten();
+        let largest_record = number("message.max.bytes").unwrap_or(LARGEST_RECORD);
+        let queue_kbytes =
+            number("queue.buffering.max.kbytes").unwrap_or(QUEUE_BYTES.max(largest_record).div_ceil(1024));
+        let flat = self.format == Format::Flat;
+        let flaw = names::flaw(prefix);
+        refuse(flaw.is_some(), &format!("the topic prefix {}", flaw.unwrap_or_default()), "set `topic_prefix`");
+        refuse(self.brokers.trim().is_empty(), "`brokers` is empty", "name a broker, such as localhost:9092");
+        refuse(self.brokers.contains('@'), "`brokers` takes no credentials", "set them in `properties`");
+        refuse(flat && self.schemas, "the flat format has no schemas", "remove `schemas` or `format`");
+        refuse(
+            flat && self.decimals != Decimals::String,
+            "the flat format shows decimals as strings",
+            "remove `decimals`",
+        );
+        refuse(flat && !self.tombstones, "in the flat format a delete is only a tombstone", "remove `tombstones`");
+        refuse(
+            self.partitions.is_some_and(|count| !(1..=100_000).contains(&count)),
+            "`partitions` must be from 1 to 100000",
+            "correct it, or remove it for the brokers' default",
+        );
+        refuse(
+            self.replication_factor.is_some_and(|count| !(1..=10_000).contains(&count)),
+            "`replication_factor` must be from 1 to 10000",
+            "correct it, or remove it for the brokers' default",
+        );
+        refuse(
+            queue_kbytes.saturating_mul(1024) < largest_record,
+            "the largest record would never fit into the producer's queue",
+            "raise `queue.buffering.max.kbytes` to hold `message.max.bytes`",
+        );
+        if !problems.is_empty() {
+            return Err(problems);
+        }
+        let roomy = (largest_record > LARGEST_RECORD).then(|| ("max.message.bytes", largest_record.to_string()));
+        let &Self { format, schemas, decimals, tombstones, truncates, delivery, .. } = self;
+        Ok(Settings {
+            connection: Connection { brokers: self.brokers.clone(), properties: self.properties.clone() },
+            prefix: prefix.into(),
+            checkpoint_topic: names::checkpoint_topic(pipeline.name(), prefix),
+            style: Style { format, schemas, decimals, tombstones, truncates },
+            delivery,
+            layout: Layout {
+                partitions: self.partitions.map(|count| count as i32),
+                replication_factor: self.replication_factor.map(i32::from),
+                settings: roomy.into_iter().collect(),
+            },
+            largest_record,
+            queue_kbytes,
+        })
+    }
+
+    fn settings(&self, pipeline: &Context) -> Result<Settings> {
+        self.resolve(pipeline).map_err(|mut problems| problems.swap_remove(0))
+    }
+
+    fn writer(&mut self) -> Result<&mut Writer> {
+        self.writer.as_deref_mut().ok_or_else(|| Error::fatal("the Kafka target is not open"))
+    }
+}
+
+#[async_trait]
+impl Target for KafkaTarget {
+    async fn open(&mut self, pipeline: &Context) -> Result<Holds> {
+        self.close().await;
+        let (writer, held) = Writer::open(self.settings(pipeline)?, pipeline).await?;
+        self.writer = Some(writer.into());
+        Ok(Holds::Checkpoint(held))
+    }
+
+    async fn write(&mut self, batch: &Batch) -> Result<()> {
+        self.writer()?.write(batch).await
+    }
+
+    async fn commit(&mut self, at: &Checkpoint) -> Result<Durable> {
+        self.writer()?.commit(at)
+    }
+
+    fn name(&self) -> &str {
+        "kafka"
+    }
+
+    fn splits_transactions(&self) -> bool {
+        true
+    }
+
+    async fn close(&mut self) {
+        if let Some(writer) = self.writer.take() {
+            writer.close().await;
+        }
+    }
+
+    async fn check(&self, pipeline: &Context) -> Vec<Error> {
+        let tables = pipeline.catalog().tables.clone();
+        match self.resolve(pipeline) {
+            Ok(settings) => on_thread(move || settings.check(&tables)).await.unwrap_or_else(|error| vec![error]),
+            Err(problems) => problems,
+        }
+    }
+
+    async fn peek(&self, pipeline: &Context) -> Result<Option<Checkpoint>> {
+        let Settings { connection, checkpoint_topic: topic, .. } = self.settings(pipeline)?;
+        on_thread(move || {
+            let cluster = Cluster::connect(&connection)?;
+            if cluster.find(&topic)?.exists { checkpoint::read(&connection, &cluster, &topic, false) } else { Ok(None) }
+        })
+        .await
+    }
+
+    async fn remove(&self, pipeline: &Context) -> Result<Vec<String>> {
+        let Settings { connection, checkpoint_topic: topic, .. } = self.settings(pipeline)?;
+        on_thread(move || {
+            let cluster = Cluster::connect(&connection)?;
+            if !cluster.find(&topic)?.exists {
+                return Ok(Vec::new());
+            }
+            cluster.delete(&topic)?;
+            Ok(vec![format!("the Kafka topic {topic}, with the checkpoint")])
+        })
+        .await
+    }
+}
+
+impl fmt::Debug for Writer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("open")
+    }
+}
+
+/// Valid settings, for one pipeline.
+struct Settings {
+    connection: Connection,
+    prefix: String,
+    checkpoint_topic: String,
+    style: Style,
+    delivery: Delivery,
+    layout: Layout,
+    largest_record: usize,
+    queue_kbytes: usize,
+}
+
+impl Settings {
+    /// The topic of each table, or why the table cannot go there. It blocks, and creates nothing.
+    fn survey(&self, cluster: &Cluster, tables: &[Arc<Table>]) -> Result<Vec<Result<Topic>>> {
+        let mut names = Names::new(&self.prefix);
+        let (mut claimed, mut topics, mut refused) = (Vec::new(), Vec::new(), Vec::new());
+        for table in tables {
+            match names.claim(Owner::Table(table.name.clone())) {
+                Ok(topic) => {
+                    claimed.push(table);
+                    topics.push(topic);
+                }
+                Err(error) => refused.push(Err(error)),
+            }
+        }
+        let described = cluster.describe(&topics)?.into_iter().zip(claimed).map(|(topic, table)| {
+            let topic = topic.map_err(|error| error.in_table(&table.name))?;
+            names::suits(&topic, table, self.style.truncates).map(|()| topic)
+        });
+        Ok(refused.into_iter().chain(described).collect())
+    }
+
+    /// Every problem that would stop a run, short of starting a transaction, which would shut a running pipeline out.
+    fn check(&self, tables: &[Arc<Table>]) -> Result<Vec<Error>> {
+        Producers::new(self, Arc::default())?;
+        let cluster = Cluster::connect(&self.connection)?;
+        let (mut problems, mut missing) = (Vec::new(), Vec::new());
+        for topic in self.survey(&cluster, tables)? {
+            match topic {
+                Ok(topic) => missing.extend((!topic.exists).then_some(topic.name)),
+                Err(error) => problems.push(error),
+            }
+        }
+        problems.extend(cluster.rehearse(&missing.iter().map(String::as_str).collect::<Vec<_>>(), &self.layout).err());
+        let checkpoint = cluster.find(&self.checkpoint_topic).and_then(|topic| match topic.exists {
+            true => checkpoint::lasts_in(&topic)
+                .and_then(|()| checkpoint::read(&self.connection, &cluster, &topic.name, false).map(drop)),
+            false => cluster.rehearse(&[&topic.name], &checkpoint::layout(&self.layout)),
+        });
+        problems.extend(checkpoint.err());
+        Ok(problems)
+    }
+}

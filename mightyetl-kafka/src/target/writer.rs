@@ -1,0 +1,211 @@
+//! An open target: routes each change to its topic, encodes it, and hands the records to the worker.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use mightyetl_core::{Batch, Change, Checkpoint, Context, Durable, Error, Iter, Op, Result, Row, TableName};
+
+use super::Settings;
+use super::checkpoint::Journal;
+use super::names::{self, Names, Owner};
+use super::worker::{BUFFER_BYTES, Worker};
+use crate::client::Topic;
+use crate::format::{self, Encoder, Plan, Records};
+
+pub(super) struct Writer {
+    worker: Worker,
+    router: Router,
+    journal: Journal,
+}
+
+impl Writer {
+    pub(super) async fn open(settings: Settings, pipeline: &Context) -> Result<(Self, Checkpoint)> {
+        let router = Router {
+            encoder: Encoder::new(settings.style, &settings.prefix, pipeline.catalog()),
+            names: Names::new(&settings.prefix),
+            topics: HashMap::new(),
+            plans: Vec::new(),
+            by_name: HashMap::new(),
+            by_address: HashMap::new(),
+            last_plan: 0,
+            largest_record: settings.largest_record,
+            truncates: settings.style.truncates,
+        };
+        let (worker, held) = Worker::open(settings, pipeline.catalog().tables.clone()).await?;
+        Ok((Self { worker, router, journal: Journal::default() }, held))
+    }
+
+    pub(super) async fn write(&mut self, batch: &Batch) -> Result<()> {
+        let mut rest = batch.iter();
+        while rest.len() > 0 {
+            let mut records = self.worker.buffer().await?;
+            let needs_topic = self.router.fill(&mut rest, &mut records)?;
+            if records.len() > 0 {
+                self.worker.send(records)?;
+            }
+            if needs_topic {
+                let topics = self.worker.prepare(self.router.unknown_topics(rest.clone())?).await?;
+                self.router.topics.extend(topics.into_iter().map(|topic| (topic.name.clone(), Arc::new(topic))));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn commit(&mut self, at: &Checkpoint) -> Result<Durable> {
+        let (key, value) = self.journal.record(at);
+        self.worker.commit(key, value).map(Durable::after)
+    }
+
+    pub(super) async fn close(self) {
+        self.worker.close().await;
+    }
+}
+
+struct Router {
+    encoder: Encoder,
+    names: Names,
+    /// The topics that are known to exist.
+    topics: HashMap<String, Arc<Topic>>,
+    /// One for each table name: a new version of a table replaces the old.
+    plans: Vec<Plan>,
+    by_name: HashMap<TableName, usize>,
+    /// A plan holds its table, so no other table can come to have that address.
+    by_address: HashMap<usize, usize>,
+    last_plan: usize,
+    largest_record: usize,
+    truncates: bool,
+}
+
+impl Router {
+    /// Encodes changes until the buffer is full. Says whether it stopped at one whose topic is not known yet.
+    fn fill(&mut self, rest: &mut Iter<'_>, records: &mut Records) -> Result<bool> {
+        self.encoder.start(records);
+        while records.size() < BUFFER_BYTES
+            && let Some(change) = rest.clone().next()
+        {
+            if self.add(change, records).map_err(|error| blame(change, error))?.is_none() {
+                return Ok(true);
+            }
+            rest.next();
+        }
+        Ok(false)
+    }
+
+    /// Adds the records of a change, or nothing if a topic of its is not known yet.
+    #[inline]
+    fn add(&mut self, change: Change<'_>, records: &mut Records) -> Result<Option<()>> {
+        let first = records.len();
+        let topic = match change.op() {
+            Op::Publish => {
+                let (name, row) = published(change)?;
+                let Some(topic) = self.topics.get(name) else { return Ok(None) };
+                format::publish(row, topic, records)?;
+                topic
+            }
+            Op::Schema => {
+                let has_topic = self.plan(change)?.is_some();
+                let topic = self.topics.get(&self.names.claim(Owner::SchemaChanges)?);
+                let Some(topic) = topic.filter(|_| has_topic) else { return Ok(None) };
+                self.encoder.schema_change(change, topic, records)?;
+                topic
+            }
+            _ => {
+                let Some(index) = self.plan(change)? else { return Ok(None) };
+                self.encoder.encode(&self.plans[index], change, records)?;
+                &self.plans[index].topic
+            }
+        };
+        let size = records.largest_from(first);
+        let limit = topic.max_message_bytes.map_or(self.largest_record, |limit| limit.min(self.largest_record));
+        if size > limit {
+            return Err(too_large(change, topic, size, limit));
+        }
+        if records.lacks_key_from(first) && topic.is_compacted() {
+            return Err(Error::record(format!(
+                "the Kafka topic {} is compacted, and this record has no key",
+                topic.name
+            ))
+            .with_remedy("give it a key, or set the topic's `cleanup.policy` to `delete`"));
+        }
+        Ok(Some(()))
+    }
+
+    #[inline]
+    fn plan(&mut self, change: Change<'_>) -> Result<Option<usize>> {
+        if !self.plans.get(self.last_plan).is_some_and(|plan| Arc::ptr_eq(&plan.table, change.table())) {
+            self.last_plan = match self.by_address.get(&Arc::as_ptr(change.table()).addr()) {
+                Some(&index) => index,
+                None => return self.compile(change),
+            };
+        }
+        Ok(Some(self.last_plan))
+    }
+
+    #[cold]
+    fn compile(&mut self, change: Change<'_>) -> Result<Option<usize>> {
+        let table = change.table();
+        let Some(topic) = self.topics.get(&self.names.claim(owner(change))?) else { return Ok(None) };
+        names::suits(topic, table, self.truncates && change.op() != Op::Message)?;
+        let plan = self.encoder.plan(change, topic.clone());
+        let index = *self.by_name.entry(table.name.clone()).or_insert(self.plans.len());
+        match self.plans.get_mut(index) {
+            Some(old) => _ = self.by_address.remove(&Arc::as_ptr(&std::mem::replace(old, plan).table).addr()),
+            None => self.plans.push(plan),
+        }
+        self.by_address.insert(Arc::as_ptr(table).addr(), index);
+        Ok(Some(index))
+    }
+
+    /// Every topic that these changes need and that is not known yet, so that one request creates them all.
+    fn unknown_topics(&mut self, changes: Iter<'_>) -> Result<Vec<String>> {
+        let mut wanted = BTreeSet::new();
+        for change in changes {
+            if change.op() == Op::Schema {
+                wanted.insert(self.names.claim(Owner::SchemaChanges)?);
+            }
+            wanted.insert(match change.op() {
+                Op::Publish => published(change).map_err(|error| blame(change, error))?.0.to_owned(),
+                _ => self.names.claim(owner(change))?,
+            });
+        }
+        Ok(wanted.into_iter().filter(|name| !self.topics.contains_key(name)).collect())
+    }
+}
+
+fn owner(change: Change<'_>) -> Owner {
+    if change.op() == Op::Message { Owner::Messages } else { Owner::Table(change.table().name.clone()) }
+}
+
+/// The topic and the row of an `Op::Publish`.
+fn published(change: Change<'_>) -> Result<(&str, Row<'_>)> {
+    let row = change.after().filter(|row| row.cells().len() >= 3);
+    let row = row.ok_or_else(|| Error::record("a record to publish needs a topic, a key and a payload"))?;
+    let topic = row.cell(0).value().unwrap_or_default();
+    match names::flaw(topic) {
+        None => Ok((topic, row)),
+        Some(flaw) => Err(Error::record(format!("the topic of a record to publish {flaw}"))
+            .in_column(&row.table().columns[0].name)
+            .with_remedy("correct or filter out such records in a step before this target")),
+    }
+}
+
+#[cold]
+fn blame(change: Change<'_>, error: Error) -> Error {
+    let error = error.at(change.offset());
+    if change.op() == Op::Message { error } else { error.in_table(&change.table().name) }
+}
+
+#[cold]
+fn too_large(change: Change<'_>, topic: &Topic, size: usize, limit: usize) -> Error {
+    let table = change.table();
+    let key: Vec<_> = table.key.iter().map(|&index| table.columns[index].name.as_str()).collect();
+    let key = if key.is_empty() { "without a key".into() } else { format!("keyed by {}", key.join(", ")) };
+    Error::record(format!(
+        "a record of {size} bytes, {key}, is over the limit of {limit} for the Kafka topic {}",
+        topic.name
+    ))
+    .with_remedy(format!(
+        "set both `message.max.bytes` in `properties` and the topic's `max.message.bytes` to at least {size}, or \
+             leave the large column out"
+    ))
+}
