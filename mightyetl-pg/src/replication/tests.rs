@@ -48,7 +48,7 @@ async fn until<T>(stream: &mut WalStream, mut pick: impl FnMut(Frame<'_>) -> Opt
 async fn transaction(stream: &mut WalStream) -> Result<(Vec<String>, Lsn)> {
     let mut values = Vec::new();
     let end = until(stream, |frame| {
-        let Frame::Data { lsn, payload } = frame else { return None };
+        let Frame::Data { lsn, payload, .. } = frame else { return None };
         let text = match decode(payload).unwrap() {
             Message::Insert { new, .. } => new.iter().next()?,
             Message::Logical { content, .. } => Field::Text(content),
