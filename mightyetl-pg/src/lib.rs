@@ -9,6 +9,7 @@ mod pgoutput;
 mod reader;
 mod replication;
 mod settings;
+mod source;
 mod sql;
 #[cfg(test)]
 mod testing;
@@ -17,3 +18,4 @@ mod tls;
 pub use connect::Connection;
 pub use lsn::Lsn;
 pub use settings::Settings;
+pub use source::{Mode, OnDrift, PgSource, Tables};

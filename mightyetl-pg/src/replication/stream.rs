@@ -18,8 +18,8 @@ pub(crate) struct WalStream(pub(super) Wire);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Frame<'a> {
-    /// One pgoutput message.
-    Data { lsn: Lsn, payload: &'a [u8] },
+    /// One pgoutput message, and when the server sent it by its own clock.
+    Data { lsn: Lsn, sent_us: i64, payload: &'a [u8] },
     /// The server has sent all that committed before `wal_end`. With `reply` it wants a report at once.
     Keepalive { wal_end: Lsn, reply: bool },
 }
@@ -91,8 +91,8 @@ pub(super) fn frame(body: &[u8]) -> Result<Frame<'_>> {
     let mut reader = Reader(body);
     match reader.u8()? {
         b'w' => {
-            let (lsn, _wal_end_and_time) = (reader.lsn()?, reader.bytes(16)?);
-            Ok(Frame::Data { lsn, payload: reader.0 })
+            let (lsn, _wal_end, sent) = (reader.lsn()?, reader.lsn()?, reader.i64()?);
+            Ok(Frame::Data { lsn, sent_us: sent.saturating_add(POSTGRES_EPOCH_US), payload: reader.0 })
         }
         b'k' => {
             let (wal_end, _time, reply) = (reader.lsn()?, reader.i64()?, reader.u8()?);

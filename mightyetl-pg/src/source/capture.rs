@@ -1,0 +1,290 @@
+//! Takes each table from its copy into the stream, and keeps the set of tables up to date.
+//!
+//! A table is copied under a snapshot that holds exactly the transactions before some LSN, and streamed from that LSN
+//! on. While it is copied the other tables stream without it and the slot is held where it is. Afterwards the log is
+//! read a second time, for this table alone, up to where the others are. Buffering its changes instead would need
+//! memory or disk without bound, and would not survive a crash.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use mightyetl_core::{Error, Feed, Offset, Phase, Result, Resume};
+use tokio::time::{Instant, sleep};
+
+use super::catalog::{self, Survey};
+use super::ledger::{Ledger, Stage};
+use super::lock::Lock;
+use super::preflight::{Review, as_one};
+use super::session::{Session, log_end};
+use super::shape::{self, Shape};
+use super::slot::{self, Gauge, Snapshot};
+use super::stream::{Follower, WAL, first_mark, held_timeline};
+use super::{Mode, copy, publication, roster};
+
+const LEAST_SURVEY_PAUSE: Duration = Duration::from_secs(1);
+
+/// A survey, and the places in the log between which it was taken.
+struct Look {
+    survey: Arc<Survey>,
+    before: u64,
+    after: u64,
+}
+
+pub(super) struct Capture<'a> {
+    session: &'a Arc<Session>,
+    out: &'a Feed,
+    follower: Follower<'a>,
+    ledger: Ledger,
+    survey: Arc<Survey>,
+    /// No position outlives the process, so neither need the slot.
+    temporary: bool,
+}
+
+/// Runs the source from `from` until it fails or, in `mode: copy`, is done.
+pub(super) async fn run(
+    session: &Arc<Session>,
+    follower: Follower<'_>,
+    lock: &Lock,
+    from: &Resume,
+    out: &Feed,
+) -> Result<()> {
+    let mode = session.config.mode;
+    let mut ledger = Ledger::load(from)?;
+    let slot = (mode != Mode::Copy).then(|| session.slot.clone());
+    let start_over = "start over with `mightyetl run FILE --again`";
+    if ledger.header.as_ref().is_some_and(|header| header.slot != slot) {
+        return Err(Error::fatal("the checkpoint was made with another `mode` or `slot`")
+            .with_remedy(format!("set them as they were, or {start_over}")));
+    }
+    if mode != Mode::Follow && ledger.has_newcomer(from) {
+        return Err(Error::fatal("one target has no checkpoint, and lacks the rows that were copied to the others")
+            .with_remedy(format!("give it a pipeline of its own, or {start_over}")));
+    }
+    let survey = Arc::new(catalog::survey(&session.sql, session).await?);
+    let review = Review::of(session, &survey).await?;
+    if mode == Mode::Copy {
+        roster::admit(session, &mut ledger, &survey, &review, from.started_again());
+        ledger.set_header(None, false, Vec::new());
+        ledger.save(out, None).await?;
+        return copy::run(session, &mut ledger, None, out).await;
+    }
+
+    let temporary = !from.is_lasting() && mode == Mode::CopyAndFollow && session.config.slot.is_none();
+    let mut capture = Capture { session, out, follower, ledger, survey, temporary };
+    let snapshot = capture.prepare(from, &review).await?;
+    if temporary {
+        lock.share();
+    }
+    let slot = capture.follower.slot.0.clone();
+    tokio::try_join!(capture.follow(snapshot), gauge(session, &slot, out)).map(drop)
+}
+
+impl Capture<'_> {
+    /// Readies the publication, then the slot, then the ledger. Returns the snapshot of a slot that is new.
+    async fn prepare(&mut self, from: &Resume, review: &Review) -> Result<Option<Snapshot>> {
+        let (session, out) = (self.session, self.out);
+        let held = held_timeline(from)?;
+        let mut replication = slot::connect(session).await?;
+        self.follower.slot.1 = slot::timeline(&mut replication, held).await?;
+        self.follower.track(&self.ledger, &self.survey);
+
+        let mut found = if self.temporary { None } else { slot::find(session, &session.slot).await? };
+        let worthless = |slot: &mut slot::Slot| {
+            slot.lost || session.config.mode != Mode::Follow || self.survey.publication.is_none()
+        };
+        if held.is_none() && from.started_again() && found.take_if(worthless).is_some() {
+            slot::drop_slot(session).await?;
+        }
+        let confirmed = match !self.temporary && (held.is_some() || found.is_some()) {
+            true => Some(self.follower.check_slot().await?),
+            false => None,
+        };
+        // A publication that is younger than the slot would make the log before it unreadable.
+        if confirmed.is_some() && self.survey.publication.is_none() {
+            return Err(publication::missing(session));
+        }
+        let mut changed = publication::update(session, &self.survey, |table| review.is_ready(table)).await?;
+
+        let (start, snapshot) = match confirmed {
+            Some(confirmed) => (confirmed, None),
+            None => {
+                if self.temporary {
+                    self.follower.slot.0 = slot::temporary_name(session);
+                } else if !self.survey.is_foreign() {
+                    publication::edit(session, &[], |notes| notes.slot = Some(session.slot.clone())).await?;
+                }
+                changed = true;
+                let name = &self.follower.slot.0;
+                let snapshot = slot::create(session, &mut replication, name, self.temporary, out.context()).await?;
+                (snapshot.lsn, Some(snapshot))
+            }
+        };
+        self.follower.link.idle = Some(replication);
+        if self.temporary && held.is_some_and(|(_, held)| held > start) {
+            return Err(slot::gap(
+                "the server's log ends before what was read from it: it was restored or failed over",
+            ));
+        }
+
+        if changed {
+            self.survey = Arc::new(catalog::survey(&session.sql, session).await?);
+        }
+        let incomplete = self.follower.incomplete();
+        roster::copy_again(&mut self.ledger, |name| self.temporary || incomplete.contains(name));
+        roster::admit(session, &mut self.ledger, &self.survey, review, from.started_again());
+        self.ledger.set_header(Some(session.slot.clone()), snapshot.is_some(), session.selection.patterns());
+        let first =
+            (self.temporary || from.position(WAL).is_none()).then(|| (WAL, first_mark(self.follower.slot.1, start)));
+        self.ledger.save(out, first).await?;
+        self.follower.incomplete().clear();
+        self.follower.track(&self.ledger, &self.survey);
+        Ok(snapshot)
+    }
+
+    async fn follow(&mut self, mut snapshot: Option<Snapshot>) -> Result<()> {
+        let session = self.session;
+        // Whether the ledger reflects the latest survey, with nothing left to do about it.
+        let mut settled = false;
+        loop {
+            self.join().await?;
+            if self.ledger.has_copies() {
+                self.copy(snapshot.take()).await?;
+                continue;
+            }
+            snapshot = None;
+            let known = self.survey.clone();
+            let look = async {
+                let look = look(session, settled.then_some(&known)).await?;
+                let after = look.after;
+                Ok((look, after))
+            };
+            let look = self.follower.follow_during(look).await?;
+            settled = self.settle(look).await?;
+            if settled {
+                self.out.caught_up();
+            }
+        }
+    }
+
+    /// Copies the tables that wait for it, and sets them on their way into the stream.
+    async fn copy(&mut self, snapshot: Option<Snapshot>) -> Result<()> {
+        let (session, out) = (self.session, self.out);
+        // A temporary slot ends with its stream, so its log cannot be read twice.
+        let streams = !self.temporary && snapshot.is_none() && self.ledger.any(|stage| *stage == Stage::Live);
+        let copying = copy::run(session, &mut self.ledger, snapshot, out);
+        if streams {
+            self.follower.follow_during(async { Ok((copying.await?, 0)) }).await?;
+        } else {
+            self.follower.during(copying).await?;
+        }
+
+        let ends = || {
+            let held = out.durable().borrow().clone();
+            [held.position(WAL), held.furthest(WAL)].map(|end| end.map_or(Offset::default(), |end| end.offset))
+        };
+        let [least, furthest] = ends();
+        let mut at = furthest.0 + u64::from(furthest.1 > 0);
+        let copied = |entry: &&mut super::ledger::Entry| matches!(entry.stage, Stage::Copying(_));
+        if least != at.into() && self.ledger.tables.values_mut().filter(copied).any(|entry| entry.from < at) {
+            // The second pass needs one place, between transactions, at which every target stands.
+            self.follower.follow_to(at).await?;
+            at = ends()[1].0;
+        }
+        let round = self.ledger.next_round();
+        for entry in self.ledger.tables.values_mut().filter(copied) {
+            entry.stage = if entry.from < at { Stage::Joining { at, round } } else { Stage::Live };
+        }
+        self.save().await
+    }
+
+    /// Reads the log again for the tables that were copied while it ran on.
+    async fn join(&mut self) -> Result<()> {
+        let joins_at = |stage: &Stage| if let Stage::Joining { at, .. } = stage { Some(*at) } else { None };
+        let Some(at) = self.ledger.tables.values().find_map(|entry| joins_at(&entry.stage)) else { return Ok(()) };
+        self.follower.rewind().await;
+        self.follower.follow_to(at).await?;
+        let joined = self.ledger.tables.values_mut().filter(|entry| joins_at(&entry.stage).is_some());
+        joined.for_each(|entry| entry.stage = Stage::Live);
+        self.save().await
+    }
+
+    /// Acts on a survey, now that the stream has delivered all that came before it. Returns whether that is all.
+    async fn settle(&mut self, look: Look) -> Result<bool> {
+        let (session, out) = (self.session, self.out);
+        self.survey = look.survey;
+        let survey = &self.survey.clone();
+        if survey.publication.is_none() {
+            return Err(publication::missing(session));
+        }
+        let review = self.follower.during(Review::of(session, survey)).await?;
+        let blocking = review.blocking(session, survey, false);
+        if !blocking.is_empty() {
+            return Err(as_one(blocking));
+        }
+        for problem in review.problems() {
+            tracing::warn!(pipeline = out.context().name(), "a table is not ready to be read: {problem}");
+            out.context().report(|status| status.last_error = Some(problem.to_string()));
+        }
+
+        let truncated = roster::emptied(&self.ledger, survey, |name| self.follower.take_truncated(name));
+        self.follower.during(roster::inspect(session, &mut self.ledger, survey, &truncated, out.context())).await?;
+        roster::admit(session, &mut self.ledger, survey, &review, false);
+        self.save().await?;
+
+        // The stream has told of any table that changed since, and may have told of a later definition than this.
+        let quiet = survey.tables.values().filter(|table| {
+            let live = self.ledger.tables.get(&table.name).filter(|entry| entry.stage == Stage::Live);
+            live.is_some_and(|entry| entry.footprint.oid == table.oid)
+                && table.published.is_some()
+                && review.is_ready(table)
+                && !self.follower.has_passed(&table.name, look.before)
+        });
+        let shapes = quiet.map(|table| Shape::of(session, table)).collect::<Result<Vec<_>>>()?;
+        let position = out.durable().borrow().furthest(WAL).map_or(0, |position| position.offset.0);
+        self.follower.during(shape::announce_all(&shapes, position, out)).await?;
+        self.follower.track(&self.ledger, survey);
+
+        let changed =
+            self.follower.during(publication::update(session, survey, |table| review.is_ready(table))).await?;
+        Ok(!changed && !self.ledger.has_copies())
+    }
+
+    async fn save(&mut self) -> Result<()> {
+        self.follower.during(self.ledger.save(self.out, None)).await?;
+        self.follower.track(&self.ledger, &self.survey);
+        self.out.context().report(|status| status.phase = Phase::Streaming);
+        Ok(())
+    }
+}
+
+/// Surveys the tables, again and again until they differ from `known`.
+async fn look(session: &Session, known: Option<&Arc<Survey>>) -> Result<Look> {
+    let mut pause = known.map(|_| LEAST_SURVEY_PAUSE);
+    loop {
+        if let Some(pause) = pause {
+            sleep(pause).await;
+        }
+        let (started, before) = (Instant::now(), log_end(&session.sql).await?);
+        let survey = catalog::survey(&session.sql, session).await?;
+        if known.is_none_or(|known| **known != survey) {
+            return Ok(Look { survey: Arc::new(survey), before, after: session.horizon().await? });
+        }
+        // However large the catalog, watching it takes about a hundredth of one connection's time.
+        pause = Some((started.elapsed() * 100).clamp(LEAST_SURVEY_PAUSE, 10 * LEAST_SURVEY_PAUSE));
+    }
+}
+
+/// Keeps the status's figures of the log current.
+async fn gauge(session: &Session, slot: &str, out: &Feed) -> Result<()> {
+    let mut gauge = Gauge::default();
+    loop {
+        if let Some(slot) = slot::find(session, slot).await? {
+            let mut log = gauge.read(&slot);
+            out.context().report(|status| {
+                log.lag_seconds = status.log.as_ref().and_then(|known| known.lag_seconds).or(log.lag_seconds);
+                status.log = Some(log);
+            });
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
+}

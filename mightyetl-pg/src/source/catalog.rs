@@ -1,0 +1,288 @@
+//! Reads from the server's catalog what the selected tables are like.
+
+use std::collections::{BTreeMap, HashMap};
+
+use mightyetl_core::{Result, TableName, Type};
+use serde::Deserialize;
+use tokio_postgres::Client;
+
+use super::Mode;
+use super::publication::{self, Publication};
+use super::session::{Session, oid_array, select};
+use super::types::Types;
+use crate::sql::{ident, literal};
+
+/// The selected tables at one moment.
+#[derive(Debug, PartialEq)]
+pub(super) struct Survey {
+    pub(super) tables: BTreeMap<TableName, Definition>,
+    /// The indexes of the rules that name a table that is not there.
+    pub(super) missing: Vec<usize>,
+    pub(super) publication: Option<Publication>,
+}
+
+impl Survey {
+    /// Whether the publication is one that the pipeline did not make, and so leaves as it is.
+    pub(super) fn is_foreign(&self) -> bool {
+        self.publication.as_ref().is_some_and(|publication| !publication.notes.made)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub(super) struct Definition {
+    pub(super) oid: u32,
+    #[serde(flatten)]
+    pub(super) name: TableName,
+    pub(super) partitioned: bool,
+    pub(super) identity: Identity,
+    pub(super) attributes: Vec<Attribute>,
+    /// Unique indexes that could identify a row, the primary key first.
+    pub(super) keys: Vec<Key>,
+    /// The tables that store its rows: its partitions, or else itself.
+    pub(super) leaves: Vec<Leaf>,
+    pub(super) owned: bool,
+    /// Whether row-level security hides rows from this user.
+    pub(super) row_security: bool,
+    /// The index of the rule that selects it.
+    #[serde(skip)]
+    pub(super) rule: usize,
+    #[serde(skip)]
+    pub(super) published: Option<Published>,
+}
+
+/// What the log holds of an old row.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub(super) enum Identity {
+    #[serde(rename = "d")]
+    PrimaryKey,
+    #[serde(rename = "i")]
+    Index,
+    #[serde(rename = "f")]
+    Full,
+    #[serde(rename = "n")]
+    Nothing,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub(super) struct Attribute {
+    pub(super) number: i16,
+    pub(super) name: String,
+    pub(super) type_oid: u32,
+    pub(super) modifier: i32,
+    pub(super) declared_type: String,
+    pub(super) nullable: bool,
+    pub(super) default: Option<String>,
+    /// `s` for a stored generated column, `v` for a virtual one.
+    pub(super) generated: Option<char>,
+    pub(super) readable: bool,
+    /// The transaction that last altered it.
+    pub(super) version: String,
+    #[serde(skip, default = "unresolved")]
+    pub(super) ty: Type,
+}
+
+fn unresolved() -> Type {
+    Type::Text
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub(super) struct Key {
+    pub(super) columns: Vec<String>,
+    pub(super) primary: bool,
+    pub(super) identity: bool,
+    /// Whether the built-in `<` and ORDER BY agree on it, so that a copy can go by ranges of it.
+    pub(super) ordered: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub(super) struct Leaf {
+    pub(super) oid: u32,
+    #[serde(flatten)]
+    pub(super) name: TableName,
+    /// Changes when the table is emptied or rewritten.
+    pub(super) file: u32,
+    pub(super) logged: bool,
+    pub(super) identity: Identity,
+    /// Whether updates and deletes stay allowed once it is published.
+    pub(super) identifiable: bool,
+    /// The transaction that attached it as a partition, if that one also created it.
+    pub(super) born_attached: Option<String>,
+}
+
+/// What the publication sends of a table.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub(super) struct Published {
+    pub(super) columns: Option<Vec<String>>,
+    pub(super) filter: Option<String>,
+}
+
+impl Definition {
+    pub(super) fn attribute(&self, name: &str) -> Option<&Attribute> {
+        self.attributes.iter().find(|attribute| attribute.name == name)
+    }
+
+    /// The index whose columns the log holds of an old row.
+    pub(super) fn identity_key(&self) -> Option<&Key> {
+        self.keys.iter().find(|key| match self.identity {
+            Identity::PrimaryKey => key.primary,
+            Identity::Index => key.identity,
+            Identity::Full | Identity::Nothing => false,
+        })
+    }
+
+    /// What identifies a row to the targets: the primary key, unless the log does not say which value a row had.
+    pub(super) fn key(&self, mode: Mode) -> Option<&Key> {
+        let first = self.keys.first()?;
+        let logged = self.identity_key().filter(|_| mode != Mode::Copy);
+        Some(logged.filter(|logged| !first.columns.iter().all(|name| logged.columns.contains(name))).unwrap_or(first))
+    }
+
+    pub(super) fn key_columns(&self, mode: Mode) -> &[String] {
+        self.key(mode).map_or(&[], |key| &key.columns)
+    }
+
+    pub(super) fn logs_whole_rows(&self) -> bool {
+        self.leaves.iter().all(|leaf| leaf.identity == Identity::Full)
+    }
+
+    /// The table in a FROM clause. Children by inheritance stream under their own names, so they are left out.
+    pub(super) fn from_item(&self) -> String {
+        format!("{}{}", if self.partitioned { "" } else { "ONLY " }, qualified(&self.name))
+    }
+}
+
+pub(super) fn qualified(name: &TableName) -> String {
+    format!("{}.{}", ident(&name.schema), ident(&name.name))
+}
+
+#[derive(Deserialize)]
+struct Listed {
+    oid: u32,
+    #[serde(flatten)]
+    name: TableName,
+    /// Partitions and the tables of extensions are read only when they are named.
+    by_pattern: bool,
+    logged: bool,
+}
+
+pub(super) async fn survey(client: &Client, session: &Session) -> Result<Survey> {
+    let listed = "SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relpersistence = 'p' AS logged,
+            NOT c.relispartition AND NOT EXISTS (SELECT FROM pg_depend d
+                WHERE d.classid = 'pg_class'::regclass AND d.objid = c.oid AND d.deptype = 'e') AS by_pattern
+        FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+        WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't'
+            AND n.nspname NOT IN ('pg_catalog', 'information_schema', 'mightyetl')";
+    let listed: Vec<Listed> = select(client, listed).await?;
+    let follows = session.config.mode != Mode::Copy;
+
+    let matched = listed.iter().filter(|table| table.by_pattern && (table.logged || !follows));
+    let mut rules: HashMap<u32, usize> =
+        matched.filter_map(|table| Some((table.oid, session.selection.pattern_for(&table.name)?))).collect();
+    let mut missing = Vec::new();
+    for (index, rule) in session.selection.rules.iter().enumerate().rev().filter(|(_, rule)| rule.is_name()) {
+        match rule.pattern.pick(&listed, |table| &table.name) {
+            Some(table) => _ = rules.insert(table.oid, index),
+            None => missing.insert(0, index),
+        }
+    }
+
+    let mut tables = define(client, session, rules.keys().copied()).await?;
+    tables.iter_mut().for_each(|table| table.rule = rules[&table.oid]);
+    let publication = if follows { publication::find(client, session).await? } else { None };
+    if let Some(publication) = &publication {
+        let published = published(client, session).await?;
+        for table in &mut tables {
+            // Without `publish_via_partition_root` each partition is published by itself, and all must be, alike.
+            let mut leaves = table.leaves.iter().map(|leaf| published.get(&leaf.name));
+            let first = leaves.next().unwrap_or(Some(&Published { columns: None, filter: None }));
+            let by_leaves = first.filter(|_| !publication.via_root && leaves.all(|other| other == first));
+            table.published = published.get(&table.name).or(by_leaves).cloned();
+        }
+    }
+    Ok(Survey { tables: tables.into_iter().map(|table| (table.name.clone(), table)).collect(), missing, publication })
+}
+
+/// Describes those of these tables that exist. It takes no lock on them, so a long ALTER TABLE does not hold it up.
+pub(super) async fn define(
+    client: &Client,
+    session: &Session,
+    oids: impl IntoIterator<Item = u32>,
+) -> Result<Vec<Definition>> {
+    let query = format!(
+        "SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS partitioned,
+            c.relreplident AS identity, pg_has_role(c.relowner, 'USAGE') IS TRUE AS owned,
+            row_security_active(c.oid) AS row_security,
+            ARRAY(SELECT json_build_object(
+                    'number', a.attnum, 'name', a.attname, 'type_oid', a.atttypid::int8, 'modifier', a.atttypmod,
+                    'declared_type', format_type(a.atttypid, a.atttypmod), 'nullable', NOT a.attnotnull,
+                    'default', CASE WHEN a.attgenerated = '' THEN pg_get_expr(d.adbin, 0) END,
+                    'generated', nullif(a.attgenerated::text, ''), 'version', a.xmin::text,
+                    'readable', has_schema_privilege(n.oid, 'USAGE')
+                        AND has_column_privilege(c.oid, a.attnum, 'SELECT') IS TRUE)
+                FROM pg_attribute a LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
+                WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum) AS attributes,
+            ARRAY(SELECT json_build_object('columns', k.columns, 'primary', i.indisprimary,
+                    'identity', i.indisreplident, 'ordered', k.ordered)
+                FROM pg_index i, LATERAL (
+                    SELECT array_agg(a.attname ORDER BY place) AS columns, bool_and(a.attnotnull) AS required,
+                        bool_and(o.opcdefault AND o.opcnamespace = 'pg_catalog'::regnamespace
+                            AND (o.opcname <> 'enum_ops' OR t.typtype = 'e')) AS ordered
+                    FROM generate_series(0, i.indnkeyatts - 1) place
+                    JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = i.indkey[place]
+                    JOIN pg_type t ON t.oid = a.atttypid JOIN pg_opclass o ON o.oid = i.indclass[place]) k
+                WHERE i.indrelid = c.oid AND i.indisunique AND i.indisvalid AND i.indimmediate
+                    AND i.indpred IS NULL AND i.indexprs IS NULL AND k.required
+                ORDER BY NOT i.indisprimary, k.columns) AS keys,
+            ARRAY(WITH RECURSIVE tree(oid, born, attached) AS (
+                    SELECT c.oid, true, NULL::text
+                    UNION ALL
+                    SELECT p.oid, tree.born AND h.xmin = t.xmin, h.xmin::text FROM tree
+                    JOIN pg_inherits h ON h.inhparent = tree.oid
+                    JOIN pg_class p ON p.oid = h.inhrelid AND p.relispartition JOIN pg_type t ON t.oid = p.reltype)
+                SELECT json_build_object('oid', l.oid::int8, 'schema', s.nspname, 'name', l.relname,
+                    'file', l.relfilenode::int8, 'logged', l.relpersistence = 'p' AND l.relkind = 'r',
+                    'identity', l.relreplident, 'born_attached', CASE WHEN tree.born THEN tree.attached END,
+                    'identifiable', l.relreplident = 'f' OR EXISTS (SELECT FROM pg_index i
+                        WHERE i.indrelid = l.oid AND i.indisvalid AND i.indimmediate
+                            AND CASE l.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END))
+                FROM tree JOIN pg_class l USING (oid) JOIN pg_namespace s ON s.oid = l.relnamespace
+                WHERE l.relkind <> 'p' ORDER BY l.oid) AS leaves
+        FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = ANY({})",
+        oid_array(oids)
+    );
+    let mut tables: Vec<Definition> = select(client, &query).await?;
+    let type_oids: Vec<_> = tables.iter().flat_map(|table| &table.attributes).map(|column| column.type_oid).collect();
+    let types = Types::load(client, type_oids, session.server.money_scale).await?;
+    for attribute in tables.iter_mut().flat_map(|table| &mut table.attributes) {
+        attribute.ty = types.resolve(attribute.type_oid, attribute.modifier);
+    }
+    Ok(tables)
+}
+
+async fn published(client: &Client, session: &Session) -> Result<HashMap<TableName, Published>> {
+    #[derive(Deserialize)]
+    struct Row {
+        #[serde(flatten)]
+        name: TableName,
+        #[serde(flatten)]
+        published: Published,
+    }
+    let limits = if session.server.version >= 15 { ", attnames AS columns, rowfilter AS filter" } else { "" };
+    let query = format!(
+        "SELECT schemaname AS schema, tablename AS name{limits} FROM pg_publication_tables WHERE pubname = {}",
+        literal(&session.publication)
+    );
+    let mut rows: Vec<Row> = select(client, &query).await?;
+    rows.iter_mut().flat_map(|row| &mut row.published.columns).for_each(|columns| columns.sort());
+    Ok(rows.into_iter().map(|row| (row.name, row.published)).collect())
+}
+
+/// The partitioned tables that a table is part of, nearest first.
+pub(super) async fn ancestors(client: &Client, oid: u32) -> Result<Vec<u32>> {
+    #[derive(Deserialize)]
+    struct Ancestor {
+        oid: u32,
+    }
+    let query = format!("SELECT relid::oid::int8 AS oid FROM pg_partition_ancestors({oid}::oid::regclass)");
+    Ok(select::<Ancestor>(client, &query).await?.into_iter().map(|ancestor| ancestor.oid).collect())
+}

@@ -1,0 +1,238 @@
+//! The `postgres` source: a copy of the existing rows, and the changes from the write-ahead log.
+
+mod capture;
+mod catalog;
+mod copy;
+mod drift;
+mod ledger;
+mod lock;
+mod preflight;
+mod publication;
+mod roster;
+mod selection;
+mod session;
+mod shape;
+mod slot;
+mod stream;
+mod types;
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::Arc;
+
+use mightyetl_core::{Catalog, Context, Error, Feed, LogStatus, Result, Resume, Source, TableName, async_trait};
+use secrecy::SecretString;
+use serde::Deserialize;
+
+use self::lock::Lock;
+pub use self::selection::Tables;
+use self::session::Session;
+use self::stream::{Follower, Link};
+
+/// What a [`PgSource`] reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// The existing rows, and then every change.
+    #[default]
+    CopyAndFollow,
+    /// The existing rows. It needs no slot and no replication privilege.
+    Copy,
+    /// The changes from the first run on, or from where an existing slot stands.
+    Follow,
+}
+
+/// What to do when a table's rows have changed in a way that the log does not carry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnDrift {
+    /// Empty the table in the targets and copy it again. The default, except in [`Mode::Follow`].
+    Copy,
+    /// Stop the pipeline. The default in [`Mode::Follow`].
+    Stop,
+    /// Log a warning and go on, for targets that want the log's events and not the table's state.
+    Ignore,
+}
+
+/// Reads PostgreSQL 12 or later. With an exactly-once target, each committed change arrives once, in commit order.
+///
+/// It makes a publication and a replication slot, both named after the pipeline, unless they exist. The slot keeps
+/// log on the server until the pipeline has passed it: [remove](mightyetl_core::Pipeline::remove) a pipeline that will
+/// not run again.
+#[derive(Deserialize)]
+#[serde(from = "Config")]
+pub struct PgSource {
+    config: Config,
+    open: Option<Open>,
+    /// Whether this process has opened it before. A table that is not ready then waits, and no longer stops the rest.
+    reopened: bool,
+    /// Tables for which the log has a row with values missing. The stream stops before it, until they are dealt with.
+    incomplete: BTreeSet<TableName>,
+}
+
+/// What outlives a cancelled run, for the last acknowledgement.
+struct Open {
+    session: Arc<Session>,
+    lock: Lock,
+    link: Link,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Config {
+    url: SecretString,
+    #[serde(default)]
+    tables: Vec<Tables>,
+    #[serde(default)]
+    exclude: Vec<String>,
+    #[serde(default)]
+    mode: Mode,
+    slot: Option<String>,
+    publication: Option<String>,
+    on_drift: Option<OnDrift>,
+    copy_jobs: Option<usize>,
+}
+
+impl Config {
+    fn on_drift(&self) -> OnDrift {
+        self.on_drift.unwrap_or(if self.mode == Mode::Follow { OnDrift::Stop } else { OnDrift::Copy })
+    }
+}
+
+impl From<Config> for PgSource {
+    fn from(config: Config) -> Self {
+        Self { config, open: None, reopened: false, incomplete: BTreeSet::new() }
+    }
+}
+
+impl PgSource {
+    /// A source for the database at a libpq URL or key-value string. It reads every table unless told which.
+    pub fn new(url: impl Into<String>) -> Self {
+        Self::from(Config {
+            url: url.into().into(),
+            tables: Vec::new(),
+            exclude: Vec::new(),
+            mode: Mode::default(),
+            slot: None,
+            publication: None,
+            on_drift: None,
+            copy_jobs: None,
+        })
+    }
+
+    /// Adds tables to read: names such as `public.orders`, patterns such as `sales.*`, or [`Tables`].
+    pub fn tables(mut self, tables: impl IntoIterator<Item = impl Into<Tables>>) -> Self {
+        self.config.tables.extend(tables.into_iter().map(Into::into));
+        self
+    }
+
+    /// Leaves out tables that a pattern would match.
+    pub fn exclude(mut self, tables: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.config.exclude.extend(tables.into_iter().map(Into::into));
+        self
+    }
+
+    /// Sets what it reads.
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.config.mode = mode;
+        self
+    }
+
+    /// Names the replication slot, such as one to take over from another tool.
+    pub fn slot(mut self, slot: impl Into<String>) -> Self {
+        self.config.slot = Some(slot.into());
+        self
+    }
+
+    /// Names the publication. The tables of one that the pipeline did not make are left as they are.
+    pub fn publication(mut self, publication: impl Into<String>) -> Self {
+        self.config.publication = Some(publication.into());
+        self
+    }
+
+    /// Sets what happens when rows change without the log showing it.
+    pub fn on_drift(mut self, on_drift: OnDrift) -> Self {
+        self.config.on_drift = Some(on_drift);
+        self
+    }
+
+    /// Sets how many connections copy at once. Default: 4.
+    pub fn copy_jobs(mut self, jobs: usize) -> Self {
+        self.config.copy_jobs = Some(jobs);
+        self
+    }
+
+    async fn connect(&self, pipeline: &Context) -> Result<Session> {
+        Session::connect(&self.config, pipeline.name()).await
+    }
+}
+
+impl fmt::Debug for PgSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("PgSource").field(&self.config).finish()
+    }
+}
+
+#[async_trait]
+impl Source for PgSource {
+    async fn open(&mut self, pipeline: &Context) -> Result<Catalog> {
+        let session = Arc::new(self.connect(pipeline).await?);
+        let lock = Lock::wait(&session, pipeline).await?;
+        let catalog = preflight::run(&session, !self.reopened || self.config.mode == Mode::Copy)
+            .await
+            .map_err(preflight::as_one)?;
+        self.open = Some(Open { session, lock, link: Link::default() });
+        self.reopened = true;
+        Ok(catalog)
+    }
+
+    async fn run(&mut self, from: Resume, out: &Feed) -> Result<()> {
+        let Open { session, lock, link } = self.open.as_mut().ok_or_else(|| Error::fatal("the source is not open"))?;
+        let follower = Follower::new(session, link, &mut self.incomplete, out);
+        tokio::select! {
+            biased;
+            done = capture::run(session, follower, lock, &from, out) => done,
+            error = session.lost() => Err(error),
+        }
+    }
+
+    async fn close(&mut self, durable: &Resume) {
+        if let Some(mut open) = self.open.take() {
+            open.link.close(durable).await;
+        }
+    }
+
+    async fn check(&self, pipeline: &Context) -> Result<Catalog, Vec<Error>> {
+        preflight::run(&self.connect(pipeline).await.map_err(|error| vec![error])?, true).await
+    }
+
+    async fn log_status(&self, pipeline: &Context) -> Result<Option<LogStatus>> {
+        match self.config.mode {
+            Mode::Copy => Ok(None),
+            _ => slot::measure(&self.connect(pipeline).await?).await,
+        }
+    }
+
+    async fn copy_again(&self, pipeline: &Context, table: &str) -> Result<()> {
+        if self.config.mode == Mode::Copy {
+            return Err(Error::config("in `mode: copy` only the whole job can run again")
+                .with_remedy("use `mightyetl run FILE --again`"));
+        }
+        publication::request_copy(&self.connect(pipeline).await?, table).await
+    }
+
+    async fn remove(&self, pipeline: &Context, held: &Resume) -> Result<Vec<String>> {
+        let session = self.connect(pipeline).await?;
+        let _lock = Lock::take(&session).await?;
+        if self.config.mode == Mode::Copy {
+            return Ok(Vec::new());
+        }
+        let publication = publication::find(&session.sql, &session).await?;
+        let noted = publication.as_ref().and_then(|publication| publication.notes.slot.as_deref());
+        let made_slot = noted == Some(&session.slot) || ledger::made_slot(held, &session.slot)?;
+        let slot = slot::remove(&session, made_slot).await?;
+        let slot_is_left = !made_slot && slot.is_some();
+        let publication = publication::remove(&session, publication, slot_is_left).await?;
+        Ok(slot.into_iter().chain(publication).collect())
+    }
+}

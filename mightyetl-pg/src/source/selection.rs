@@ -1,0 +1,236 @@
+//! Which tables, columns and rows the user asked for.
+
+use std::fmt;
+
+use mightyetl_core::{Error, Result, TableName};
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+/// A table, or the tables that a pattern matches, and which of their columns and rows to read.
+///
+/// A name is `schema.table`, or `table` in `public`. `*` matches any text. A part in double quotes is taken exactly;
+/// any other also matches its lower-case form.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tables {
+    name: String,
+    pub(super) columns: Option<Vec<String>>,
+    pub(super) filter: Option<String>,
+}
+
+impl Tables {
+    /// Every column and row of the tables that `name` matches.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), columns: None, filter: None }
+    }
+
+    /// Reads only these columns, which must include the key.
+    pub fn columns(mut self, columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.columns = Some(columns.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Reads only the rows for which this SQL condition holds. Following them takes PostgreSQL 15.
+    pub fn filter(mut self, condition: impl Into<String>) -> Self {
+        self.filter = Some(condition.into());
+        self
+    }
+}
+
+impl<S: AsRef<str>> From<S> for Tables {
+    fn from(name: S) -> Self {
+        Self::new(name.as_ref())
+    }
+}
+
+impl<'de> Deserialize<'de> for Tables {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Long {
+            name: String,
+            columns: Option<Vec<String>>,
+            filter: Option<String>,
+        }
+
+        // An untagged enum would hide which key was misspelt.
+        struct Either;
+
+        impl<'de> Visitor<'de> for Either {
+            type Value = Tables;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a table's name, or a map with `name`, `columns` and `filter`")
+            }
+
+            fn visit_str<E: de::Error>(self, name: &str) -> Result<Tables, E> {
+                Ok(Tables::new(name))
+            }
+
+            fn visit_map<M: MapAccess<'de>>(self, map: M) -> Result<Tables, M::Error> {
+                let Long { name, columns, filter } = Long::deserialize(MapAccessDeserializer::new(map))?;
+                Ok(Tables { name, columns, filter })
+            }
+        }
+
+        deserializer.deserialize_any(Either)
+    }
+}
+
+/// One part of a name: literal pieces with a `*` between each two.
+#[derive(Debug)]
+struct Part {
+    pieces: Vec<String>,
+    quoted: bool,
+}
+
+impl Part {
+    fn matches(&self, text: &str, fold: bool) -> bool {
+        let piece = |index: usize| match fold && !self.quoted {
+            true => self.pieces[index].to_ascii_lowercase(),
+            false => self.pieces[index].clone(),
+        };
+        let last = self.pieces.len() - 1;
+        let Some(mut rest) = text.strip_prefix(&piece(0)) else { return false };
+        for index in 1..last {
+            let Some((_, after)) = rest.split_once(&piece(index)) else { return false };
+            rest = after;
+        }
+        if last == 0 { rest.is_empty() } else { rest.ends_with(&piece(last)) }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Pattern {
+    schema: Part,
+    name: Part,
+}
+
+impl Pattern {
+    pub(super) fn parse(text: &str) -> Result<Self> {
+        let new_part = || Part { pieces: vec![String::new()], quoted: false };
+        let (mut schema, mut part, mut in_quotes) = (None, new_part(), false);
+        let mut chars = text.trim().chars().peekable();
+        let mut well_formed = true;
+        while let Some(c) = chars.next() {
+            match c {
+                '"' if !in_quotes || chars.next_if_eq(&'"').is_none() => (in_quotes, part.quoted) = (!in_quotes, true),
+                '.' if !in_quotes => well_formed &= schema.replace(std::mem::replace(&mut part, new_part())).is_none(),
+                '*' if !in_quotes => part.pieces.push(String::new()),
+                c => part.pieces.last_mut().expect("a part has a piece").push(c),
+            }
+        }
+        let schema = schema.unwrap_or_else(|| Part { pieces: vec!["public".into()], quoted: true });
+        if !well_formed || in_quotes || schema.pieces == [""] || part.pieces == [""] {
+            return Err(Error::config(format!("{text:?} is not a table's name"))
+                .with_remedy("write schema.table, with double quotes around a part that holds a dot or a star"));
+        }
+        Ok(Self { schema, name: part })
+    }
+
+    fn is_name(&self) -> bool {
+        self.schema.pieces.len() == 1 && self.name.pieces.len() == 1
+    }
+
+    pub(super) fn matches(&self, table: &TableName) -> bool {
+        self.matches_as(table, false) || self.matches_as(table, true)
+    }
+
+    fn matches_as(&self, table: &TableName, fold: bool) -> bool {
+        self.schema.matches(&table.schema, fold) && self.name.matches(&table.name, fold)
+    }
+
+    /// The one table that a name means. `"Orders"` wins over `orders` where both exist.
+    pub(super) fn pick<'t, T>(&self, tables: &'t [T], name: impl Fn(&T) -> &TableName) -> Option<&'t T> {
+        [false, true].into_iter().find_map(|fold| tables.iter().find(|table| self.matches_as(name(table), fold)))
+    }
+}
+
+/// One entry of `tables`.
+#[derive(Debug)]
+pub(super) struct Rule {
+    pub(super) pattern: Pattern,
+    pub(super) tables: Tables,
+}
+
+impl Rule {
+    /// Whether it names one table, which must then exist.
+    pub(super) fn is_name(&self) -> bool {
+        self.pattern.is_name()
+    }
+
+    pub(super) fn text(&self) -> &str {
+        &self.tables.name
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Selection {
+    pub(super) rules: Vec<Rule>,
+    excluded: Vec<Pattern>,
+}
+
+impl Selection {
+    pub(super) fn new(tables: &[Tables], excluded: &[String]) -> Result<Self> {
+        let everything = [Tables::new("*.*")];
+        let rules = if tables.is_empty() { &everything } else { tables }.iter();
+        Ok(Self {
+            rules: rules
+                .map(|tables| Ok(Rule { pattern: Pattern::parse(&tables.name)?, tables: tables.clone() }))
+                .collect::<Result<_>>()?,
+            excluded: excluded.iter().map(|text| Pattern::parse(text)).collect::<Result<_>>()?,
+        })
+    }
+
+    /// The index of the first pattern that takes in a table.
+    pub(super) fn pattern_for(&self, table: &TableName) -> Option<usize> {
+        let rule = self.rules.iter().position(|rule| !rule.is_name() && rule.pattern.matches(table));
+        rule.filter(|_| !self.excluded.iter().any(|pattern| pattern.matches(table)))
+    }
+
+    /// The rule for a table that may no longer exist.
+    pub(super) fn rule_for(&self, table: &TableName) -> Option<&Rule> {
+        let named = |fold| self.rules.iter().find(|rule| rule.is_name() && rule.pattern.matches_as(table, fold));
+        named(false).or_else(|| named(true)).or_else(|| Some(&self.rules[self.pattern_for(table)?]))
+    }
+
+    pub(super) fn patterns(&self) -> Vec<String> {
+        self.rules.iter().filter(|rule| !rule.is_name()).map(|rule| rule.text().to_owned()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_and_patterns_match_what_a_person_means() {
+        for (pattern, schema, name, matches) in [
+            ("orders", "public", "orders", true),
+            ("orders", "sales", "orders", false),
+            ("Public.ORDERS", "public", "orders", true),
+            ("public.Orders", "public", "Orders", true),
+            (r#"public."Orders""#, "public", "orders", false),
+            (r#""Sales.EU"."Or""der""#, "Sales.EU", "Or\"der", true),
+            ("*.order*_20*", "eu", "order_lines_2024", true),
+            ("*.a*a", "eu", "a", false),
+            (r#"public."a*""#, "public", "ab", false),
+        ] {
+            assert_eq!(Pattern::parse(pattern).unwrap().matches(&TableName::new(schema, name)), matches, "{pattern}");
+        }
+    }
+
+    #[test]
+    fn a_displayed_name_parses_back() {
+        let name = TableName::new("Sales.EU", "Or\"d*er");
+        let pattern = Pattern::parse(&name.to_string()).unwrap();
+        assert!(pattern.is_name() && pattern.matches(&name));
+    }
+
+    #[test]
+    fn a_malformed_name_is_refused() {
+        for text in ["", "a.", ".a", "a.b.c", "\"a"] {
+            assert!(Pattern::parse(text).is_err(), "{text:?}");
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! One attempt's connection to one server, and what it knows of that server.
+
+use std::time::{Duration, SystemTime};
+
+use mightyetl_core::{Error, Result};
+use secrecy::ExposeSecret;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+use tokio_postgres::{Client, SimpleQueryMessage};
+
+use super::Config;
+use super::selection::Selection;
+use crate::error::from_sql;
+use crate::{Connection, Settings};
+
+/// How long the server waits for a sign of life before it frees the pipeline's lock and slot for a standby.
+pub(super) const LEASE: Duration = Duration::from_secs(6);
+
+/// The end of the log, as a number. On a standby it is what has been replayed.
+pub(super) const LOG_END: &str =
+    "((CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_lsn() END) - '0/0')";
+
+#[derive(Debug, Deserialize)]
+pub(super) struct Server {
+    /// The major version.
+    pub(super) version: u32,
+    pub(super) system_id: String,
+    pub(super) database: String,
+    pub(super) user: String,
+    pub(super) standby: bool,
+    /// How many decimal places `money` has under the source's `lc_monetary`.
+    pub(super) money_scale: u8,
+}
+
+pub(super) struct Session {
+    /// Shared by everything in the attempt, so nothing opens a transaction on it.
+    pub(super) sql: Connection,
+    pub(super) server: Server,
+    pub(super) config: Config,
+    pub(super) selection: Selection,
+    pub(super) slot: String,
+    pub(super) publication: String,
+    lost: watch::Sender<Option<Error>>,
+}
+
+impl Session {
+    pub(super) async fn connect(config: &Config, pipeline: &str) -> Result<Self> {
+        let selection = Selection::new(&config.tables, &config.exclude)?;
+        let own_name = pipeline.to_ascii_lowercase().replace(['-', '.'], "_");
+        let slot = config.slot.clone().unwrap_or_else(|| own_name.clone());
+        let publication = config.publication.clone().unwrap_or(own_name);
+        let allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
+        if !(1..=63).contains(&slot.len()) || !slot.bytes().all(allowed) {
+            return Err(Error::config(format!("{slot:?} cannot name a replication slot"))
+                .with_remedy("use at most 63 of a-z, 0-9 and _"));
+        }
+        if !(1..=63).contains(&publication.len()) {
+            return Err(Error::config("a publication's name has 1 to 63 bytes"));
+        }
+        if config.copy_jobs.is_some_and(|jobs| !(1..=64).contains(&jobs)) {
+            return Err(Error::config("`copy_jobs` must be from 1 to 64"));
+        }
+
+        // With this search path names print in full, and no user's function can stand in for a built-in one.
+        let settings = Settings::parse(config.url.expose_secret())?
+            .with_parameter("search_path", "pg_catalog")
+            .with_parameter("row_security", "off")
+            .with_parameter("jit", "off");
+        let sql = settings.connect().await?;
+        let server = "SELECT current_setting('server_version_num')::int / 10000 AS version,
+                (SELECT system_identifier::text FROM pg_control_system()) AS system_id,
+                current_database() AS database, current_user AS user, pg_is_in_recovery() AS standby,
+                scale(1::money::numeric) AS money_scale";
+        let server: Server = select_one(&sql, server).await?;
+        if server.version < 12 {
+            return Err(Error::fatal(format!("the server is PostgreSQL {}", server.version))
+                .with_remedy("upgrade it to 12 or later"));
+        }
+        Ok(Self { sql, server, config: config.clone(), selection, slot, publication, lost: watch::Sender::new(None) })
+    }
+
+    /// Reaches the very server that the session is on.
+    pub(super) fn settings(&self) -> &Settings {
+        self.sql.settings()
+    }
+
+    /// A place in the log past every transaction that has committed, which the log is sure to reach soon.
+    pub(super) async fn horizon(&self) -> Result<u64> {
+        // An asynchronous commit may lie beyond what is flushed, but so may log that nothing will flush for a long
+        // time. A commit of our own gets it flushed.
+        let query = "SELECT inserted - '0/0' AS lsn,
+                CASE WHEN inserted > pg_current_wal_flush_lsn() THEN txid_current() END AS nudge
+            FROM pg_current_wal_insert_lsn() inserted";
+        Ok(select_one::<Place>(&self.sql, query).await?.lsn)
+    }
+
+    /// Ends the attempt from a background task.
+    pub(super) fn loss_reporter(&self) -> watch::Sender<Option<Error>> {
+        self.lost.clone()
+    }
+
+    /// Resolves once the server is out of reach.
+    pub(super) async fn lost(&self) -> Error {
+        let lost = self.lost.subscribe().wait_for(Option::is_some).await.ok().and_then(|lost| lost.clone());
+        lost.expect("the session holds the sender")
+    }
+}
+
+#[derive(Deserialize)]
+struct Place {
+    lsn: u64,
+}
+
+pub(super) async fn log_end(client: &Client) -> Result<u64> {
+    Ok(select_one::<Place>(client, &format!("SELECT {LOG_END} AS lsn")).await?.lsn)
+}
+
+/// Runs a query in one round trip, and reads each row by its columns' names.
+pub(super) async fn select<T: DeserializeOwned>(client: &Client, query: &str) -> Result<Vec<T>> {
+    let messages = client.simple_query(&format!("SELECT to_json(q) FROM ({query}) q")).await.map_err(from_sql)?;
+    let rows = messages.iter().filter_map(|message| match message {
+        SimpleQueryMessage::Row(row) => row.get(0),
+        _ => None,
+    });
+    let unexpected = |error| Error::fatal(format!("the server's catalog has an unexpected form: {error}"));
+    rows.map(|row| serde_json::from_str(row).map_err(unexpected)).collect()
+}
+
+pub(super) async fn select_one<T: DeserializeOwned>(client: &Client, query: &str) -> Result<T> {
+    select(client, query).await?.pop().ok_or_else(|| Error::transient("the server's catalog changed while it was read"))
+}
+
+pub(super) fn now_us() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
+}
+
+/// An array literal of OIDs.
+pub(super) fn oid_array(oids: impl IntoIterator<Item = u32>) -> String {
+    format!("'{{{}}}'::oid[]", oids.into_iter().map(|oid| oid.to_string()).collect::<Vec<_>>().join(","))
+}
+
+/// A hash that stays the same from release to release, as it goes into checkpoints and lock keys.
+pub(super) fn fingerprint(of: &impl serde::Serialize) -> u64 {
+    let digest = ring::digest::digest(&ring::digest::SHA256, &serde_json::to_vec(of).expect("plain data"));
+    u64::from_be_bytes(*digest.as_ref().first_chunk().expect("a digest has 32 bytes"))
+}

@@ -1,0 +1,182 @@
+//! The schema that a table's rows are delivered under, which is the same from the copy and from the stream.
+
+use std::sync::Arc;
+
+use mightyetl_core::value::{Token, array};
+use mightyetl_core::{
+    Batch, Cell, Column, Draft, Error, Feed, Lane, Offset, Op, Position, Result, Resume, Table, TableName, Transaction,
+    Type,
+};
+
+use super::Mode;
+use super::catalog::{Attribute, Definition};
+use super::session::{Session, fingerprint, now_us};
+
+#[derive(Clone)]
+pub(super) struct Shape {
+    pub(super) table: Arc<Table>,
+    /// Tells this schema from any other that the table has had.
+    pub(super) fingerprint: u64,
+    has_money: bool,
+}
+
+impl Shape {
+    pub(super) fn new(session: &Session, name: &TableName, attributes: &[&Attribute], key: &[String]) -> Result<Self> {
+        let columns = attributes.iter().map(|attribute| {
+            let mut column = Column::new(&attribute.name, attribute.ty.clone());
+            column.declared_type.clone_from(&attribute.declared_type);
+            column.nullable = attribute.nullable;
+            column.default.clone_from(&attribute.default);
+            column
+        });
+        let mut table = Table::new(name.clone(), columns);
+        table.database.clone_from(&session.server.database);
+        for name in key {
+            table.key.push(table.column(name).ok_or_else(|| {
+                Error::fatal("a column of the key is not among those that are read")
+                    .in_table(&table.name)
+                    .in_column(name)
+                    .with_remedy("add it to the column list; a generated column can be in a key from PostgreSQL 18")
+            })?);
+        }
+        let described = table.columns.iter().map(|column| {
+            let labels = if let Type::Enum { labels } = innermost(&column.ty) { &labels[..] } else { &[] };
+            (&column.name, &column.declared_type, column.nullable, &column.default, labels)
+        });
+        Ok(Self {
+            fingerprint: fingerprint(&(described.collect::<Vec<_>>(), &table.key)),
+            has_money: table.columns.iter().any(|column| matches!(innermost(&column.ty), Type::Money { .. })),
+            table: Arc::new(table),
+        })
+    }
+
+    /// The shape of a table as it is defined now.
+    pub(super) fn of(session: &Session, table: &Definition) -> Result<Self> {
+        Self::new(session, &table.name, &delivered(session, table), table.key_columns(session.config.mode))
+    }
+
+    /// What the server sent, as text.
+    #[inline]
+    pub(super) fn text<'b>(&self, bytes: &'b [u8]) -> Result<&'b str> {
+        str::from_utf8(bytes)
+            .map_err(|_| Error::fatal("the server sent text that is not UTF-8").in_table(&self.table.name))
+    }
+
+    /// Adds the value of the column at `index`, as the server printed it.
+    #[inline]
+    pub(super) fn push(&self, draft: &mut Draft<'_>, index: usize, text: &str) -> Result<()> {
+        match self.has_money.then(|| &self.table.columns[index]) {
+            Some(column) if matches!(innermost(&column.ty), Type::Money { .. }) => {
+                let unreadable = || Error::fatal("a malformed money value").in_table(&self.table.name);
+                draft.push(Cell::Value(&plain_money(&column.ty, text).ok_or_else(unreadable)?));
+            }
+            _ => draft.push(Cell::Value(text)),
+        }
+        Ok(())
+    }
+
+    /// Adds an [`Op::Schema`] at `offset`, and records that the targets know this schema as of `known_at` in the log.
+    pub(super) fn announce(&self, batch: &mut Batch, offset: Offset, known_at: Offset, lsn: u64) -> Result<()> {
+        batch.mark(announcement_lane(&self.table.name), Position::new(known_at, self.fingerprint.to_string()));
+        batch.start(Op::Schema, &self.table, offset).at(lsn).finish()
+    }
+}
+
+/// Tells the targets, outside the stream, of those schemas that are new to them, and waits until that is durable.
+pub(super) async fn announce_all(shapes: &[Shape], lsn: u64, out: &Feed) -> Result<()> {
+    const LANE: &str = "schemas";
+    let held = out.durable().borrow().clone();
+    let offset = Offset::from(held.furthest(LANE).map_or(1, |position| position.offset.0 + 1));
+    let mut batch = Batch::new(LANE);
+    let mut now = Transaction::default();
+    now.time_us = now_us();
+    batch.begin(now);
+    for shape in shapes.iter().filter(|shape| announced(&held, &shape.table.name) != Some(shape.fingerprint)) {
+        shape.announce(&mut batch, offset, lsn.into(), lsn)?;
+    }
+    if !batch.is_empty() {
+        out.send(batch).await?;
+        out.flush().await?;
+    }
+    Ok(())
+}
+
+/// The fingerprint of the schema that every target was last told of.
+pub(super) fn announced(held: &Resume, table: &TableName) -> Option<u64> {
+    held.position(&announcement_lane(table))?.detail.as_ref()?.parse().ok()
+}
+
+fn announcement_lane(table: &TableName) -> Lane {
+    format!("schema:{table}").into()
+}
+
+/// The columns that reach the targets: those that the log carries, less those that the user left out.
+pub(super) fn delivered<'t>(session: &Session, table: &'t Definition) -> Vec<&'t Attribute> {
+    let wanted = session.selection.rules[table.rule].tables.columns.as_ref();
+    let published = table.published.as_ref().and_then(|published| published.columns.as_ref());
+    let delivered = table.attributes.iter().filter(|attribute| {
+        let logged = attribute.generated.is_none_or(|kind| kind == 's' && session.server.version >= 18);
+        (logged || session.config.mode == Mode::Copy)
+            && [wanted, published].into_iter().flatten().all(|list| list.contains(&attribute.name))
+    });
+    delivered.collect()
+}
+
+fn innermost(ty: &Type) -> &Type {
+    if let Type::Array { element, .. } = ty { innermost(element) } else { ty }
+}
+
+/// Rewrites money as plain decimals. Whatever the locale's symbols, the digits printed are those of the stored integer.
+fn plain_money(ty: &Type, text: &str) -> Option<String> {
+    let mut plain = String::new();
+    match ty {
+        Type::Array { element, delimiter } => {
+            plain.push_str(&text[..text.find('{')?]);
+            for token in array(text, *delimiter) {
+                let token = token.ok()?;
+                if !matches!(token, Token::Close) && !plain.is_empty() && !plain.ends_with(['{', '=']) {
+                    plain.push(',');
+                }
+                match token {
+                    Token::Open => plain.push('{'),
+                    Token::Close => plain.push('}'),
+                    Token::Null => plain.push_str("NULL"),
+                    Token::Element(value) if matches!(**element, Type::Array { .. }) => {
+                        plain.push_str(&format!("\"{}\"", plain_money(element, &value)?));
+                    }
+                    Token::Element(value) => plain.push_str(&plain_money(element, &value)?),
+                }
+            }
+        }
+        &Type::Money { scale } => {
+            plain.extend(text.contains(['-', '(']).then_some('-'));
+            plain.extend(text.chars().filter(char::is_ascii_digit));
+            if scale > 0 {
+                plain.insert(plain.len().checked_sub(scale.into())?, '.');
+            }
+        }
+        _ => return None,
+    }
+    Some(plain)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn t9_money_keeps_its_value_in_any_locale() {
+        for (printed, scale, plain) in [
+            ("-$1,234.50", 2, "-1234.50"),
+            ("($0.05)", 2, "-0.05"),
+            ("1.234,50 €", 2, "1234.50"),
+            ("￥-1,235", 0, "-1235"),
+            ("د.ك. 1,234.500-", 3, "-1234.500"),
+        ] {
+            assert_eq!(plain_money(&Type::Money { scale }, printed).unwrap(), plain);
+        }
+        let array = Type::Array { element: Box::new(Type::Money { scale: 2 }), delimiter: b',' };
+        let printed = r#"[0:1][1:2]={{"$1,000.00",NULL},{-$2.00,$0.00}}"#;
+        assert_eq!(plain_money(&array, printed).unwrap(), "[0:1][1:2]={{1000.00,NULL},{-2.00,0.00}}");
+    }
+}

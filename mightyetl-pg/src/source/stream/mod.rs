@@ -1,0 +1,260 @@
+//! Follows the log through the slot.
+//!
+//! A change's offset is its transaction's commit LSN and its ordinal in that transaction. The end of a transaction,
+//! and a place that the server has passed without sending anything, is that LSN with ordinal 0. The server is told only
+//! of places that every target holds, so the slot is never ahead of a checkpoint unless changes were lost.
+
+mod assemble;
+mod history;
+mod link;
+mod pace;
+mod route;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mightyetl_core::{Error, Feed, Result, TableName};
+use tokio::sync::watch;
+
+use self::assemble::{Assembler, CatchUp, Step};
+use self::history::History;
+pub(super) use self::history::{WAL, first_mark, held_timeline};
+pub(super) use self::link::Link;
+use self::pace::Pace;
+use self::route::Router;
+use super::catalog::Survey;
+use super::ledger::{Ledger, Stage, catch_up_lane};
+use super::session::Session;
+use super::{OnDrift, slot};
+use crate::Lsn;
+use crate::pgoutput::{self, Message};
+use crate::replication::Frame;
+
+/// Seconds of silence after which we ask whether the server still has us as the slot's reader.
+const SUSPECT_AFTER: u32 = 8;
+/// Seconds of silence that even a server busy with one huge transaction does not explain.
+const DEAD_AFTER: u32 = 600;
+/// A transaction that is sent this long after it committed is part of a backlog.
+const BACKLOG: Duration = Duration::from_millis(50);
+
+pub(super) struct Follower<'a> {
+    session: &'a Arc<Session>,
+    pub(super) link: &'a mut Link,
+    out: &'a Feed,
+    incomplete: &'a mut BTreeSet<TableName>,
+    /// The slot to read, and the timeline that its server is on.
+    pub(super) slot: (String, u32),
+    router: Router,
+    /// `None` until the stream is started.
+    assembler: Option<Assembler>,
+    catch_up: Option<(u64, u64, u64)>,
+    /// The earliest place that a table which is not yet live needs.
+    needed_from: Option<u64>,
+    pace: Pace,
+}
+
+impl<'a> Follower<'a> {
+    pub(super) fn new(
+        session: &'a Arc<Session>,
+        link: &'a mut Link,
+        incomplete: &'a mut BTreeSet<TableName>,
+        out: &'a Feed,
+    ) -> Self {
+        let (slot, router, pace) = ((session.slot.clone(), 0), Router::default(), Pace::default());
+        Self { session, link, out, incomplete, slot, router, assembler: None, catch_up: None, needed_from: None, pace }
+    }
+
+    pub(super) fn incomplete(&mut self) -> &mut BTreeSet<TableName> {
+        self.incomplete
+    }
+
+    /// Takes up the ledger as it was just saved.
+    pub(super) fn track(&mut self, ledger: &Ledger, survey: &Arc<Survey>) {
+        self.router.track(ledger, survey, &self.out.durable().borrow());
+        let entries = || ledger.tables.values();
+        let joining = entries().filter_map(|entry| match entry.stage {
+            Stage::Joining { at, round } => Some((entry.from, at, round)),
+            _ => None,
+        });
+        self.catch_up = joining.min();
+        let on_the_way = entries().filter(|entry| matches!(entry.stage, Stage::Copying(_) | Stage::Joining { .. }));
+        self.needed_from = on_the_way.map(|entry| entry.from).min();
+        // A table that is being copied needs the log from its snapshot on, so the slot must stay where it is.
+        self.link.acknowledges = self.catch_up.is_none() && !ledger.has_copies();
+    }
+
+    /// Ends the stream. The next `follow` starts one from what the targets hold.
+    pub(super) async fn rewind(&mut self) {
+        self.assembler = None;
+        let durable = self.out.durable().borrow().clone();
+        self.link.close(&durable).await;
+    }
+
+    /// Whether the stream has delivered a change of this table that committed at or after `lsn`.
+    pub(super) fn has_passed(&self, table: &TableName, lsn: u64) -> bool {
+        self.router.last_commit(table).is_some_and(|commit| commit >= lsn)
+    }
+
+    /// Whether the stream has emptied this table since the last time that this was asked.
+    pub(super) fn take_truncated(&mut self, table: &TableName) -> bool {
+        self.router.truncated.remove(table)
+    }
+
+    /// Returns where the slot stands, if it has all that the targets lack.
+    pub(super) async fn check_slot(&self) -> Result<u64> {
+        let held = self.out.durable().borrow().clone();
+        let least = held.checkpoints().filter_map(|held| Some(held.get(WAL)?.offset.0)).chain(self.needed_from).min();
+        let furthest = held.furthest(WAL).map_or(0, |position| position.offset.0);
+        slot::continues(self.session, slot::find(self.session, &self.slot.0).await?.as_ref(), least, furthest)
+    }
+
+    /// Waits for something else, and meanwhile keeps the server from giving up on the stream.
+    pub(super) async fn during<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.link.during(self.out, work).await
+    }
+
+    pub(super) async fn follow_to(&mut self, lsn: u64) -> Result<()> {
+        self.follow(watch::Sender::new(lsn).subscribe()).await
+    }
+
+    /// Streams while `work` runs, and then on to the place that it returns.
+    pub(super) async fn follow_during<T>(&mut self, work: impl Future<Output = Result<(T, u64)>>) -> Result<T> {
+        let until = watch::Sender::new(u64::MAX);
+        let work = async {
+            let (done, lsn) = work.await?;
+            until.send_replace(lsn);
+            Ok(done)
+        };
+        Ok(tokio::try_join!(work, self.follow(until.subscribe()))?.0)
+    }
+
+    /// Streams to the first place between transactions at or past `until`, and makes all of it durable.
+    async fn follow(&mut self, mut until: watch::Receiver<u64>) -> Result<()> {
+        let mut assembler = match self.assembler.take() {
+            Some(assembler) => assembler,
+            None => self.start().await?,
+        };
+        let mut silent_ticks = 0;
+        loop {
+            let goal = *until.borrow_and_update();
+            let behind = self.drain(&mut assembler, goal).await?;
+            if assembler.has_reached(goal) {
+                break;
+            }
+            if !behind && assembler.cut_if_whole() {
+                self.send(&mut assembler, false).await?;
+            }
+            let (stream, ticks) = self.link.parts()?;
+            tokio::select! {
+                biased;
+                _ = ticks.tick() => {
+                    silent_ticks += 1;
+                    assembler.cut_idle();
+                    self.send(&mut assembler, behind && silent_ticks == 1).await?;
+                    self.link.report(self.out, true).await?;
+                    self.check_silence(silent_ticks).await?;
+                }
+                Ok(()) = until.changed() => self.link.report(self.out, true).await?,
+                read = self.pace.fill(stream, behind) => {
+                    read?;
+                    silent_ticks = 0;
+                }
+            }
+        }
+        assembler.cut_idle();
+        self.send(&mut assembler, false).await?;
+        self.assembler = Some(assembler);
+        self.link.during(self.out, self.out.flush()).await
+    }
+
+    async fn start(&mut self) -> Result<Assembler> {
+        self.check_slot().await?;
+        let held = self.out.durable().borrow().clone();
+        let history = History::load(&held, self.slot.1)?;
+        let catch_up = self.catch_up.map(|(from, at, round)| {
+            let lane = catch_up_lane(round);
+            CatchUp { held: held.position(&lane).map_or(from.into(), |position| position.offset), lane, at }
+        });
+        let from = catch_up.iter().map(|catch_up| catch_up.held.0).fold(history.start(), u64::min);
+        let replication = match self.link.idle.take() {
+            Some(replication) => replication,
+            None => slot::connect(self.session).await?,
+        };
+        self.link.attach(replication.start(&self.slot.0, &self.session.publication, Lsn(from)).await?);
+        // Only now is the slot ours alone, so only now is it certain where the server starts.
+        let from = self.check_slot().await?.max(from);
+        self.router.forget_relations();
+        let passes_gaps = self.session.config.on_drift() == OnDrift::Ignore;
+        Ok(Assembler::new(history, from, catch_up, self.out.context().limits().clone(), passes_gaps))
+    }
+
+    /// Handles the frames that have arrived, up to `goal`. Returns whether the server is working through a backlog.
+    async fn drain(&mut self, assembler: &mut Assembler, goal: u64) -> Result<bool> {
+        let (mut behind, mut reply) = (self.pace.behind, false);
+        while !assembler.has_reached(goal) {
+            match self.link.parts()?.0.next()? {
+                None => break,
+                Some(Frame::Keepalive { wal_end, reply: asked }) => {
+                    assembler.pass(wal_end.0)?;
+                    (behind, reply) = (behind && assembler.in_transaction(), reply || asked);
+                }
+                Some(Frame::Data { lsn, sent_us, payload }) => {
+                    let message = pgoutput::decode(payload).map_err(|error| error.at(lsn))?;
+                    if let Message::Begin { commit_time_us, .. } = message {
+                        behind = sent_us.saturating_sub(commit_time_us) > BACKLOG.as_micros() as i64;
+                    }
+                    loop {
+                        match assembler.accept(lsn.0, &message, &mut self.router).map_err(|error| error.at(lsn))? {
+                            Step::Done => break,
+                            Step::Describe(oid) => self.router.describe(self.session, oid).await?,
+                            Step::Incomplete(table) => return Err(incomplete(self.session, self.incomplete, table)),
+                        }
+                    }
+                }
+            }
+            if assembler.has_ready() {
+                // A transaction too large for one batch is a backlog in itself.
+                behind |= assembler.in_transaction();
+                self.send(assembler, behind).await?;
+            }
+        }
+        self.link.received = assembler.position();
+        if reply {
+            self.link.report(self.out, false).await?;
+        }
+        self.pace.behind = behind;
+        Ok(behind)
+    }
+
+    async fn send(&mut self, assembler: &mut Assembler, more_follows: bool) -> Result<()> {
+        while let Some((mut batch, end)) = assembler.next_ready() {
+            batch.set_more_follows(more_follows);
+            if let Some(first) = batch.iter().next().filter(|_| **batch.lane() == *WAL) {
+                self.link.sent(end, first.transaction().time_us);
+            }
+            self.link.during(self.out, self.out.send(batch)).await?;
+        }
+        Ok(())
+    }
+
+    /// The server drops a reader that it cannot hear, so a slot that is still ours means that it is only busy.
+    async fn check_silence(&self, seconds: u32) -> Result<()> {
+        if seconds < SUSPECT_AFTER {
+            return Ok(());
+        }
+        match slot::find(self.session, &self.slot.0).await? {
+            Some(slot) if slot.active && seconds < DEAD_AFTER => Ok(()),
+            _ => Err(Error::transient(format!("the replication connection has been silent for {seconds} s"))),
+        }
+    }
+}
+
+fn incomplete(session: &Session, incomplete: &mut BTreeSet<TableName>, table: TableName) -> Error {
+    let cause = format!("a row of {table} took a new key, and neither the log nor the targets have its large values");
+    if session.config.on_drift() == OnDrift::Stop {
+        return super::drift::stop(&table, &cause);
+    }
+    incomplete.insert(table);
+    Error::transient(format!("{cause}; the table will be copied again"))
+}
