@@ -8,6 +8,8 @@ mod records;
 mod schema;
 mod source;
 mod spatial;
+#[cfg(test)]
+mod tests;
 mod time;
 
 use std::sync::Arc;

@@ -1,0 +1,8 @@
+//! The Kafka target against a real broker.
+
+mod checkpoints;
+mod delivery;
+mod records;
+mod settings;
+mod support;
+mod topics;
