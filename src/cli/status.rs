@@ -50,13 +50,15 @@ pub async fn show(pipeline: &Pipeline, json: bool, console: &Console) -> Result<
         status.copies.values_mut().for_each(|copy| (copy.rows_per_second, copy.seconds_left) = (0.0, None));
     }
     if let Ok(live) = &live {
-        let reported = status.log.take().filter(|_| running).unwrap_or_default();
-        status.log = live.clone().map(|mut log| {
-            // Only a process that watches the log knows these for certain.
-            log.lag_seconds = reported.lag_seconds.or(log.lag_seconds);
-            log.seconds_left = log.seconds_left.or(reported.seconds_left);
-            log
-        });
+        status.log = match (live.clone(), status.log.take().filter(|_| running)) {
+            // The times are best known to the process that watches the log.
+            (Some(mut log), Some(reported)) => {
+                log.lag_seconds = reported.lag_seconds.or(log.lag_seconds);
+                log.seconds_left = log.seconds_left.or(reported.seconds_left);
+                Some(log)
+            }
+            (live, reported) => live.or(reported),
+        };
     }
     status.last_error = status.last_error.as_deref().map(|error| console.with_file(error));
 

@@ -1,0 +1,5 @@
+//! The `mightyetl` program against real servers.
+
+mod cli;
+mod debezium;
+mod support;
