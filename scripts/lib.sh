@@ -98,7 +98,8 @@ install_postgres() {
     if [ $# = 0 ]; then
         from_packages postgresql postgres postgresql
     else
-        from_conda "postgres-$1" "postgresql=$1"
+        # The builds of version 12 need time zones, but do not depend on them.
+        from_conda "postgres-$1" "postgresql=$1" tzdata
     fi
 }
 
