@@ -97,7 +97,7 @@ impl Bench {
 
     /// Lets the contenders take turns, and returns the medians of each, or `None` for one that is left out.
     ///
-    /// Those in `warm_up` first get a run that does not count, which warms the JVMs of the broker and of Debezium.
+    /// Those in `warm_up` first get runs that do not count, which warm the JVMs of the broker and of Debezium.
     fn interleave<const N: usize>(
         &self,
         contenders: [Option<Contender>; N],
@@ -106,13 +106,20 @@ impl Bench {
     ) -> [Option<Sample>; N] {
         let left_out = |each| if each == Contender::Ours { self.options.only_peers } else { self.options.only_ours };
         let mut samples = contenders.map(|each| (each.filter(|&each| !left_out(each)), Vec::new()));
-        for round in 0..=self.options.runs {
+        let mut run = |label: &str, contender: Contender| {
+            let sample = run(contender);
+            eprintln!("  {label}, {}: {sample}", contender.name());
+            sample
+        };
+        for contender in samples.iter().filter_map(|(each, _)| each.filter(|each| warm_up.contains(each))) {
+            run("warm-up", contender);
+            while contender == Contender::Debezium && !contenders::debezium::is_warm(self) {
+                run("warm-up", contender);
+            }
+        }
+        for round in 1..=self.options.runs {
             for (contender, samples) in &mut samples {
-                let Some(contender) = contender.filter(|each| round > 0 || warm_up.contains(each)) else { continue };
-                let sample = run(contender);
-                let label = if round == 0 { "warm-up".to_owned() } else { format!("run {round}") };
-                eprintln!("  {label}, {}: {sample}", contender.name());
-                samples.extend((round > 0).then_some(sample));
+                samples.extend(contender.map(|contender| run(&format!("run {round}"), contender)));
             }
         }
         samples.map(|(_, samples)| Sample::median(&samples))
