@@ -47,7 +47,8 @@ pub(crate) async fn establish<S: Session>(settings: &Settings) -> Result<S> {
             Vec::new()
         });
         for address in addresses {
-            match in_time(settings, open::<S>(settings, address)).await {
+            // With its TLS state this future is large, and every caller's own would grow by as much.
+            match in_time(settings, Box::pin(open::<S>(settings, address))).await {
                 Ok((session, true)) => return Ok(session),
                 Ok((session, false)) if matches!(settings.wanted, Wanted::PreferPrimary | Wanted::PreferStandby) => {
                     second_best.get_or_insert(session);

@@ -141,6 +141,8 @@ impl Writer<'_> {
         // The receiver ends early only with an error, which ends this writer too.
         _ = self.commits.send(Commit { durable, checkpoint, rows: self.rows, barrier: self.barrier, _turn: turn });
         (self.due, self.changed, self.rows, self.barrier_waits) = (None, false, 0, false);
+        // The confirmation shares this task, and would otherwise wait until the queue ran dry.
+        tokio::task::yield_now().await;
         Ok(())
     }
 }

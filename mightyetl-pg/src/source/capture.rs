@@ -76,7 +76,7 @@ pub(super) async fn run(
         lock.share();
     }
     let slot = capture.follower.slot.0.clone();
-    tokio::try_join!(capture.follow(snapshot), gauge(session, &slot, out)).map(drop)
+    tokio::try_join!(Box::pin(capture.follow(snapshot)), gauge(session, &slot, out)).map(drop)
 }
 
 impl Capture<'_> {
@@ -171,7 +171,7 @@ impl Capture<'_> {
         let (session, out) = (self.session, self.out);
         // A temporary slot ends with its stream, so its log cannot be read twice.
         let streams = !self.temporary && snapshot.is_none() && self.ledger.any(|stage| *stage == Stage::Live);
-        let copying = copy::run(session, &mut self.ledger, snapshot, out);
+        let copying = Box::pin(copy::run(session, &mut self.ledger, snapshot, out));
         if streams {
             self.follower.follow_during(async { Ok((copying.await?, 0)) }).await?;
         } else {

@@ -146,7 +146,7 @@ impl Definition {
     }
 
     /// The table in a FROM clause. Children by inheritance stream under their own names, so they are left out.
-    pub(super) fn from_item(&self) -> String {
+    pub(super) fn in_from(&self) -> String {
         format!("{}{}", if self.partitioned { "" } else { "ONLY " }, qualified(&self.name))
     }
 }

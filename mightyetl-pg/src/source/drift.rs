@@ -101,7 +101,7 @@ async fn brought_rows(session: &Session, table: &Definition, leaf: &Leaf) -> Res
     let bounds = select_one::<Bounds>(&session.sql, &bounds).await?.condition.unwrap_or("true".into());
     let query = format!(
         "SELECT FROM {} WHERE ({bounds}) AND tableoid = {} AND age(xmin) >= age({}::xid) LIMIT 1",
-        table.from_item(),
+        table.in_from(),
         leaf.oid,
         literal(attached)
     );

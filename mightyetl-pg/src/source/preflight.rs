@@ -256,7 +256,7 @@ async fn check_filter(session: &Session, table: &Definition, filter: &str, forei
     }
     // Preparing it tells whether it is one condition, and on which columns, without running it.
     let prepare = async |columns: &str| {
-        let query = format!("SELECT FROM (SELECT {columns} FROM {}) t WHERE ({filter}\n)", table.from_item());
+        let query = format!("SELECT FROM (SELECT {columns} FROM {}) t WHERE ({filter}\n)", table.in_from());
         match session.sql.prepare(&query).await.map_err(from_sql) {
             Err(error) if error.kind() == ErrorKind::Transient => Err(error),
             prepared => Ok(prepared.err()),

@@ -93,7 +93,7 @@ pub(super) async fn update(session: &Session, survey: &Survey, ready: impl Fn(&D
     for table in survey.tables.values() {
         // PostgreSQL 12 publishes only the partitions themselves.
         let parts = match session.server.version {
-            13.. => vec![(table.oid, table.from_item())],
+            13.. => vec![(table.oid, table.in_from())],
             _ => table.leaves.iter().map(|leaf| (leaf.oid, format!("ONLY {}", qualified(&leaf.name)))).collect(),
         };
         let filter = session.selection.rules[table.rule].tables.filter.as_ref();

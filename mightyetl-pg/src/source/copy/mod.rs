@@ -54,7 +54,7 @@ pub(super) async fn run(session: &Session, ledger: &mut Ledger, snapshot: Option
     }
 
     // TRUNCATE and a rewriting ALTER TABLE ignore snapshots: until a table is locked, they can make it look empty.
-    let locks: String = tables.iter().map(|table| format!("SELECT FROM {} LIMIT 0;", table.from_item())).collect();
+    let locks: String = tables.iter().map(|table| format!("SELECT FROM {} LIMIT 0;", table.in_from())).collect();
     let locked = first.batch_execute(&locks).await;
     let now = catalog::survey(&session.sql, session).await?;
     if let Some(table) = tables.iter().find(|table| now.tables.get(&table.name) != Some(**table)) {

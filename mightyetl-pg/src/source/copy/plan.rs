@@ -97,7 +97,7 @@ pub(super) async fn make(
         let columns: Vec<_> = shape.table.columns.iter().map(|column| ident(&column.name)).collect();
         let published = table.published.as_ref().and_then(|published| published.filter.as_deref());
         let filter = published.or(session.selection.rules[table.rule].tables.filter.as_deref()).unwrap_or("true");
-        let select = format!("SELECT {} FROM {} t WHERE ({filter}\n)", columns.join(", "), table.from_item());
+        let select = format!("SELECT {} FROM {} t WHERE ({filter}\n)", columns.join(", "), table.in_from());
         let mut transaction = Transaction::default();
         transaction.time_us = moment.time_us;
         let lanes =
@@ -140,8 +140,7 @@ async fn bounds(
 ) -> Result<Vec<Vec<String>>> {
     let share = ((count * SAMPLED_PAGES_PER_RANGE) as f64 / size.pages as f64).min(1.0);
     let key = key_list(shape);
-    let query =
-        format!("SELECT {key} FROM {} TABLESAMPLE SYSTEM ({}) ORDER BY {key}", table.from_item(), share * 100.0);
+    let query = format!("SELECT {key} FROM {} TABLESAMPLE SYSTEM ({}) ORDER BY {key}", table.in_from(), share * 100.0);
     let messages = reader.simple_query(&query).await.map_err(from_sql)?;
     let rows =
         messages.iter().filter_map(|message| if let SimpleQueryMessage::Row(row) = message { Some(row) } else { None });

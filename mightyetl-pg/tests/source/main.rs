@@ -1,0 +1,9 @@
+//! The Postgres source against a real server.
+
+mod chaos;
+mod copy;
+mod drift;
+mod operations;
+mod stream;
+mod support;
+mod types;
