@@ -1,13 +1,13 @@
 //! Finds, creates and deletes topics. Every call blocks.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use futures_executor::block_on;
 use mightyetl_core::{Error, Result};
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::metadata::Metadata;
+use rdkafka::metadata::{Metadata, MetadataPartition};
 use rdkafka::producer::{BaseProducer, Producer};
 
 use super::{Connection, Observer};
@@ -113,7 +113,7 @@ impl Cluster {
         self.describe(&[name.into()])?.swap_remove(0)
     }
 
-    /// Creates those of the topics that are missing, in one request, and waits until they have leaders.
+    /// Creates those of the topics that are missing, in one request, and waits until they take records.
     pub(crate) fn ensure(&self, names: &[String], layout: &Layout) -> Result<Vec<Topic>> {
         let describe = || self.describe(names)?.into_iter().collect::<Result<Vec<_>>>();
         let topics = describe()?;
@@ -122,21 +122,26 @@ impl Cluster {
             return Ok(topics);
         }
         self.create(&missing, layout, options())?;
-        let started = Instant::now();
+        let mut unready: HashSet<_> = missing.into_iter().collect();
+        let mut progressed = Instant::now();
         loop {
-            let metadata = self.metadata(None)?;
-            let led = metadata.topics().iter().filter(|topic| {
-                missing.contains(&topic.name())
-                    && topic.error().is_none()
-                    && topic.partitions().iter().all(|partition| partition.leader() >= 0)
-            });
-            if led.count() == missing.len() {
+            // Metadata names a leader a moment before that broker takes records, and a refusal then costs a replay.
+            for topic in self.metadata(None)?.topics() {
+                let serves = |partition: &MetadataPartition| {
+                    self.probe.client().fetch_watermarks(topic.name(), partition.id(), CONNECT_TIMEOUT).is_ok()
+                };
+                if unready.contains(topic.name()) && topic.error().is_none() && topic.partitions().iter().all(serves) {
+                    unready.remove(topic.name());
+                    progressed = Instant::now();
+                }
+            }
+            if unready.is_empty() {
                 return describe();
             }
-            if started.elapsed() > REQUEST_TIMEOUT {
+            if progressed.elapsed() > REQUEST_TIMEOUT {
                 return Err(Error::transient("new Kafka topics got no leaders in time"));
             }
-            std::thread::sleep(Duration::from_millis(10).max(started.elapsed() / 4));
+            std::thread::sleep(Duration::from_millis(10).max(progressed.elapsed() / 4));
         }
     }
 

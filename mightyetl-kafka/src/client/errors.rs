@@ -7,7 +7,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{DeliveryResult, ProducerContext};
-use rdkafka::{ClientContext, Message};
+use rdkafka::{ClientContext, Message, Offset};
 
 /// The context of every client. It hears something only while its client is polled.
 #[derive(Default)]
@@ -83,11 +83,22 @@ impl ProducerContext for Observer {
     type DeliveryOpaque = ();
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
-        if let Err((error, record)) = result
-            && self.failure.get().is_none()
-        {
-            let doing = format!("cannot write to the Kafka topic {}", record.topic());
-            _ = self.failure.set(self.explain(&doing, error));
+        let doing = |topic| format!("cannot write to the Kafka topic {topic}");
+        match result {
+            // When a batch fails and the next succeeds, librdkafka reports both as delivered, the first without
+            // offsets. That is wrong if the partition had not heard of this producer: it then takes any batch as the
+            // first. A partition that was created a moment ago does just that.
+            Ok(record) if Offset::from_raw(record.offset()) == Offset::Invalid => {
+                self.failure.get_or_init(|| {
+                    Error::transient("the broker took later records without confirming earlier ones")
+                        .context(doing(record.topic()))
+                });
+            }
+            Ok(_) => {}
+            Err((error, record)) if self.failure.get().is_none() => {
+                _ = self.failure.set(self.explain(&doing(record.topic()), error));
+            }
+            Err(_) => {}
         }
     }
 }

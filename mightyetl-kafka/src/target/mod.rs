@@ -21,7 +21,8 @@ use crate::{Decimals, Format};
 
 /// librdkafka's default for `message.max.bytes`, which is just under the brokers' own.
 const LARGEST_RECORD: usize = 1_000_000;
-const QUEUE_BYTES: usize = 8 << 20;
+/// Enough for four full batches. With a broker nearby, a larger queue only costs memory and time.
+const QUEUE_BYTES: usize = 4 << 20;
 
 /// How often a consumer may see a change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

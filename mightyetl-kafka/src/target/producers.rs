@@ -51,7 +51,8 @@ impl Producers {
             let mut fixed = vec![
                 ("enable.idempotence", "true"),
                 ("acks", "all"),
-                ("delivery.report.only.error", "true"),
+                // The observer has to see successes too.
+                ("delivery.report.only.error", "false"),
                 ("allow.auto.create.topics", "false"),
             ];
             fixed.extend(id.as_deref().map(|id| ("transactional.id", id)));
@@ -127,7 +128,14 @@ impl Producers {
     /// Takes in what librdkafka has to say, and fails if a record did or if it is time to stop.
     pub(super) fn poll(&self) -> Result<()> {
         for client in &self.clients {
-            client.poll(Duration::ZERO);
+            // A call takes in one event.
+            let mut before = i32::MAX;
+            while let waiting = client.in_flight_count()
+                && (1..before).contains(&waiting)
+            {
+                client.poll(Duration::ZERO);
+                before = waiting;
+            }
             client.context().healthy()?;
         }
         match self.stop.load(Ordering::Relaxed) {
@@ -136,7 +144,7 @@ impl Producers {
         }
     }
 
-    /// Waits until the brokers have every record. One that failed stays in the count until `poll` has seen it.
+    /// Waits until the brokers have every record. Each stays in the count until `poll` has seen its fate.
     fn confirm(&self) -> Result<()> {
         let started = Instant::now();
         loop {

@@ -83,6 +83,25 @@ async fn k1_no_checkpoint_passes_a_record_that_failed() {
 }
 
 #[tokio::test]
+async fn k1_a_refused_batch_does_not_count_as_delivered_because_the_next_one_was() {
+    // Like a real partition that has not heard of a producer, the in-process broker takes any batch as the first.
+    let cluster = MockCluster::new(1).unwrap();
+    cluster.create_topic("gap.s.t", 1, 1).unwrap();
+    let mut target =
+        KafkaTarget::new(cluster.bootstrap_servers()).delivery(Delivery::AtLeastOnce).property("batch.num.messages", 1);
+    let table = table("s", "t");
+    open(&mut target, "gap").await;
+    store(&mut target, &inserts(&table, 0..1, "a"), &at(1)).await.unwrap();
+    cluster.broker_round_trip_time(1, Duration::from_millis(500)).unwrap();
+    cluster.request_errors(RDKafkaApiKey::Produce, &[RDKafkaRespErr::RD_KAFKA_RESP_ERR_NOT_LEADER_FOR_PARTITION]);
+    let error = store(&mut target, &inserts(&table, 1..3, "a"), &at(3)).await.unwrap_err();
+    assert!(error.is_transient() && error.cause().contains("without confirming"), "{error}");
+    cluster.broker_round_trip_time(1, Duration::ZERO).unwrap();
+    assert_eq!(ids(&read_from(&cluster.bootstrap_servers(), "gap.s.t")), [0, 2]);
+    assert_eq!(open(&mut target, "gap").await, at(1));
+}
+
+#[tokio::test]
 async fn the_in_process_broker_works_with_default_settings() {
     let cluster = MockCluster::new(1).unwrap();
     let target = || KafkaTarget::new(cluster.bootstrap_servers());
