@@ -250,8 +250,14 @@ fn bits<'a>(text: &str, bytes: &'a mut Vec<u8>) -> Result<&'a [u8], Invalid> {
     Ok(bytes)
 }
 
+/// The pairs as a JSON object, in the order of Java's `HashMap`.
 fn hstore(text: &str) -> Result<String, Invalid> {
-    let pairs = value::hstore(text).collect::<Result<Vec<_>, _>>()?;
+    let mut pairs = value::hstore(text).collect::<Result<Vec<_>, _>>()?;
+    let buckets = (pairs.len() * 4).div_ceil(3).next_power_of_two().max(16);
+    pairs.sort_by_cached_key(|(key, _)| {
+        let hash = key.encode_utf16().fold(0u32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
+        (hash ^ (hash >> 16)) as usize % buckets
+    });
     Ok(build(|json| {
         json.push(b'{');
         for (key, value) in pairs {

@@ -131,8 +131,12 @@ impl Encoder {
                     let old_key = self.key(plan, old, None, records)?;
                     let [old_bytes, new_bytes] = [&old_key, &key].map(|key| key.clone().map(|at| &records.bytes[at]));
                     if old_bytes != new_bytes {
-                        let header = |name, key: &Part| Some((name, payload(plan, key)));
-                        let (to, from) = (header("__debezium.newkey", &key), header("__debezium.oldkey", &old_key));
+                        let mut header = |name, row| {
+                            let text =
+                                wrapped(None, records, |out| plan.key_header(row, before, out, &mut self.scratch));
+                            text.map(|text| Some((name, text)))
+                        };
+                        let (to, from) = (header("__debezium.newkey", new)?, header("__debezium.oldkey", old)?);
                         self.event(event(b'd', before, None), old_key, to, records)?;
                         return self.event(event(b'c', None, after), key, from, records);
                     }
@@ -238,9 +242,4 @@ struct Event<'a> {
     op: u8,
     before: Option<Row<'a>>,
     after: Option<Row<'a>>,
-}
-
-/// A key without its schema.
-fn payload(plan: &Plan, key: &Part) -> Part {
-    key.clone().map(|at| plan.schemas.as_ref().map_or(at.clone(), |schemas| at.start + schemas.key.len()..at.end - 1))
 }

@@ -75,6 +75,27 @@ impl Plan {
         Ok(())
     }
 
+    /// Appends a key that [`key`](Self::key) has taken, as Kafka Connect shows it in a header: there a precise
+    /// decimal is a number, and no character beyond ASCII is escaped.
+    pub(super) fn key_header(
+        &self,
+        row: Row<'_>,
+        earlier: Option<Row<'_>>,
+        out: &mut Vec<u8>,
+        scratch: &mut Vec<u8>,
+    ) -> Result<()> {
+        out.push(b'{');
+        for &index in &self.table.key {
+            match (&self.fields[index], known(row.cell(index), earlier, index).value()) {
+                ((name, Encoding::Unscaled { .. }), Some(digits)) => out.raw(&format!("{name}{digits},")),
+                ((name, Encoding::Text), Some(text)) => out.raw(&format!("{name}{},", serde_json::Value::from(text))),
+                (_, text) => self.field(index, text, out, scratch)?,
+            }
+        }
+        out.close(b'}');
+        Ok(())
+    }
+
     /// Appends a row as it was. What the source did not send is null, or left out in the flat format.
     #[inline]
     pub(super) fn old_row(&self, row: Row<'_>, out: &mut Vec<u8>, scratch: &mut Vec<u8>) -> Result<()> {

@@ -124,7 +124,7 @@ fn t4_decimals_keep_their_digits_and_scale() {
 fn t5_dates_at_the_ends_of_their_range_do_not_wrap() {
     shows(PLAIN, Type::Date, &[("0001-01-01 BC", "-719528"), ("infinity", "2147483647"), ("-infinity", "-2147483648")]);
     let (micros, last) = (Type::Timestamp { precision: 6 }, "294276-12-31 00:00:00");
-    shows(PLAIN, micros.clone(), &[("infinity", "9223372036825200000"), (last, "9224317929600000000")]);
+    shows(PLAIN, micros.clone(), &[("infinity", "9223372036854775807"), (last, "9224317929600000000")]);
     assert_eq!(cell(SCHEMAS, micros.clone(), last).unwrap_err().kind(), ErrorKind::Record);
     shows(FLAT, micros, &[(last, r#""+294276-12-31T00:00:00.000000""#)]);
     let zoned = [

@@ -19,9 +19,12 @@ pub(super) fn days(text: &str) -> Result<i32, Invalid> {
 
 pub(super) fn since_1970(text: &str, unit: i64) -> Result<i128, Invalid> {
     Ok(match value::timestamp(text)? {
-        Extended::MinusInfinity => -9_223_372_036_832_400_000,
+        // Debezium marks infinities differently in milliseconds and in microseconds.
+        Extended::MinusInfinity if unit > 1 => -9_223_372_036_832_400_000,
+        Extended::Infinity if unit > 1 => 9_223_372_036_825_200_000,
+        Extended::MinusInfinity => i64::MIN.into(),
         Extended::Finite(at) => i128::from(at.days) * i128::from(DAY / unit) + i128::from(at.micros / unit),
-        Extended::Infinity => 9_223_372_036_825_200_000,
+        Extended::Infinity => i64::MAX.into(),
     })
 }
 
