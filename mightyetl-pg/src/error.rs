@@ -5,6 +5,8 @@ use std::io;
 
 use mightyetl_core::Error;
 
+use crate::sql::ident;
+
 /// The fields of an error or notice from the server.
 pub(crate) struct ServerMessage<'a> {
     pub(crate) code: &'a str,
@@ -75,7 +77,7 @@ fn remedy(server: &ServerMessage<'_>) -> Option<&'static str> {
         "3D000" => "correct the database name in the connection string, or create the database",
         "42501" if matches!(server.routine, Some("CheckSlotPermissions" | "check_permissions")) => REPLICATION_REMEDY,
         "42501" if mentions("walsender") || mentions("WAL sender") => REPLICATION_REMEDY,
-        "42501" if mentions("row-level security") => "run ALTER ROLE <role> BYPASSRLS, so that it sees every row",
+        "42501" if mentions("row-level security") => "give the role BYPASSRLS, so that it sees every row",
         "42501" if server.hint.is_none() => "GRANT the role that privilege, or connect as a role that has it",
         "53400" if mentions("slot") => {
             "drop an unused slot (see pg_replication_slots), or raise max_replication_slots and restart the server"
@@ -91,7 +93,16 @@ fn remedy(server: &ServerMessage<'_>) -> Option<&'static str> {
     })
 }
 
-const REPLICATION_REMEDY: &str = "run ALTER ROLE <role> REPLICATION (on Amazon RDS: GRANT rds_replication TO <role>)";
+const REPLICATION_REMEDY: &str = "give the role REPLICATION (on Amazon RDS: grant it rds_replication)";
+
+/// Turns the remedy for a missing REPLICATION into the statement for this role.
+pub(crate) fn for_role(error: Error, role: &str) -> Error {
+    if error.remedy() != Some(REPLICATION_REMEDY) {
+        return error;
+    }
+    let role = ident(role);
+    error.with_remedy(format!("run ALTER ROLE {role} REPLICATION (on Amazon RDS: GRANT rds_replication TO {role})"))
+}
 
 pub(crate) const PUBLICATION_REMEDY: &str =
     "a publication must exist before its slot and for as long as the slot: drop the slot and copy the tables again";

@@ -2,6 +2,7 @@
 
 use mightyetl_core::{Error, Result};
 
+use crate::error::for_role;
 use crate::link::Link;
 use crate::settings::{Host, Settings, SslMode, Wanted};
 use crate::tls;
@@ -57,7 +58,7 @@ pub(crate) async fn establish<S: Session>(settings: &Settings) -> Result<S> {
                     failure = Some(Error::transient("it is not the kind of server that target_session_attrs names"))
                 }
                 Err(error) if error.is_transient() => failure = Some(error),
-                Err(error) => return Err(context(error)),
+                Err(error) => return Err(context(for_role(error, settings.user()))),
             }
         }
         failures.extend(failure.map(context));
