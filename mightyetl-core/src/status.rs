@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Phase {
-    /// Opening the source and the targets.
+    /// Opening the source and the targets, until the source begins to deliver.
     #[default]
     Starting,
     /// Another instance is active. This one takes over when that one ends.

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
-use crate::{Batch, Context, Error, Op, Result, Resume, Transform, transform};
+use crate::{Batch, Context, Error, Op, Phase, Result, Resume, Status, Transform, transform};
 
 /// What a target's writer takes from its queue.
 #[derive(Clone)]
@@ -67,7 +67,12 @@ impl Feed {
         let share = (batch.size() + size_of::<Batch>()).min(self.context.limits.queue_bytes as usize);
         let permit = self.room.clone().acquire_many_owned(share as u32).await.map_err(|_| ended())?;
         self.enqueue(|_| Item::Batch(Arc::new((batch, permit))));
-        self.context.report(|status| status.rows_read += rows);
+        self.context.report(|status| {
+            status.rows_read += rows;
+            if rows > 0 {
+                leave_start(status);
+            }
+        });
         Ok(())
     }
 
@@ -80,6 +85,7 @@ impl Feed {
 
     /// Says that all that the source held when the run began has been sent.
     pub fn caught_up(&self) {
+        self.context.report(leave_start);
         let barrier = self.barrier();
         self.barriers.send_modify(|barriers| _ = barriers.caught_up.get_or_insert(barrier));
     }
@@ -111,6 +117,13 @@ impl Feed {
     pub(super) fn close(&self) {
         self.room.close();
         self.queues.lock().expect("nothing panics under this lock").senders.clear();
+    }
+}
+
+/// A source that delivers without having reported a phase is streaming.
+fn leave_start(status: &mut Status) {
+    if status.phase == Phase::Starting {
+        status.phase = Phase::Streaming;
     }
 }
 

@@ -97,7 +97,8 @@ impl Engine {
         if from.is_finished() {
             return Ok(Outcome::AlreadyFinished);
         }
-        self.context.report(|status| status.phase = Phase::Streaming);
+        // Only the source knows whether it copies or streams first.
+        self.context.report(|status| status.phase = Phase::Starting);
 
         let (feed, mut writers) = self.start_writers(&from);
         let caught_up = async {
