@@ -1,0 +1,5 @@
+//! Ready-made steps.
+
+mod outbox;
+
+pub use outbox::Outbox;
