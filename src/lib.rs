@@ -20,10 +20,16 @@ pub use mightyetl_pg::{self as postgres, PgSource};
 
 /// The descriptor `type`s of the enabled features. An application can add its own.
 pub fn registry() -> Registry {
-    let registry = Registry::new().target("stdout", Ok::<Stdout, _>);
+    let registry = Registry::new().step("outbox", Outbox::checked).target("stdout", Ok::<Stdout, _>);
     #[cfg(feature = "postgres")]
     let registry = registry.source("postgres", Ok::<PgSource, _>);
     #[cfg(feature = "kafka")]
     let registry = registry.target("kafka", Ok::<KafkaTarget, _>);
     registry
 }
+
+/// Compiles the manual's examples.
+#[cfg(all(doctest, feature = "postgres"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;
