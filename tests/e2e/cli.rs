@@ -3,13 +3,14 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use mightyetl_test_servers::{Database, Kafka, Postgres, Proxy, eventually, unique};
 use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
 use serde_json::json;
 
-use crate::support::{Ended, Job, Signal};
+use crate::support::{Ended, Job, Signal, kafka_target};
 
 const STDOUT: &str = "{ type: stdout }";
 
@@ -24,11 +25,7 @@ fn shop() -> Database {
 }
 
 fn kafka() -> String {
-    format!(
-        "{{ type: kafka, config: {{ brokers: \"{}\", topic_prefix: {} }} }}",
-        Kafka::shared().brokers(),
-        unique("t")
-    )
+    kafka_target(Kafka::shared(), "")
 }
 
 /// How many slots and publications the database has.
@@ -94,7 +91,8 @@ fn a_missing_privilege_is_refused() {
          GRANT CREATE ON DATABASE {name} TO {role}"
     ));
     let url = db.url().replace("//postgres:", &format!("//{role}:"));
-    assert_refused(&Job::postgres(&url, "tables: [orders]", &kafka()), &db, 1, &["ALTER ROLE", "REPLICATION"]);
+    let remedy = format!("ALTER ROLE \"{role}\" REPLICATION");
+    assert_refused(&Job::postgres(&url, "tables: [orders]", &kafka()), &db, 1, &[&remedy]);
 }
 
 #[test]
@@ -158,6 +156,28 @@ fn a_second_signal_exits_at_once() {
     eventually("the first signal to arrive", || running.stderr().contains("second signal"));
     running.signal(Signal::INT);
     assert_says(&running.wait().expect_code(1).stderr, &["without waiting"]);
+}
+
+#[test]
+fn s7_a_signal_while_the_slot_is_being_created_leaves_no_slot() {
+    // An open transaction holds up every new slot of its server.
+    let db = shop_on(&Postgres::builder().setting("max_prepared_transactions", "1").tls().start());
+    db.execute("BEGIN; SELECT txid_current(); PREPARE TRANSACTION 'open'");
+    let proxy = Proxy::to(db.server().port());
+    let job = Job::postgres(&db.url_at(proxy.port()), "", &kafka());
+    let mut running = job.start("run");
+    running.await_log("phase: waiting");
+    assert_eq!(made(&db)[0], "1");
+    // With TLS the request to cancel takes round trips, which now outlast the rest of the stop.
+    proxy.delay(Duration::from_millis(200));
+    running.signal(Signal::INT);
+    let stderr = running.wait().expect_code(0).stderr;
+    assert!(!stderr.contains("phase: streaming"), "{stderr}");
+    eventually("the half-made slot to go", || made(&db)[0] == "0");
+
+    proxy.delay(Duration::ZERO);
+    db.execute("COMMIT PREPARED 'open'");
+    assert_says(&job.run("run --until-caught-up").expect_code(0).stderr, &["1 written to kafka"]);
 }
 
 #[test]
@@ -246,8 +266,7 @@ fn drop_removes_only_what_the_pipeline_made() {
 fn a_terminal_shows_the_progress_of_a_copy() {
     let db = shop();
     db.execute("INSERT INTO orders SELECT n, n FROM generate_series(2, 200000) n; ANALYZE orders");
-    let job = Job::postgres(&db.url(), "mode: copy", STDOUT);
-    job.rewrite(&(fs::read_to_string(job.file()).unwrap() + "limits: { queue_bytes: 65536 }"));
+    let job = Job::postgres(&db.url(), "mode: copy", STDOUT).with("limits: { queue_bytes: 65536 }");
 
     let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
     pty::grantpt(&master).and_then(|()| pty::unlockpt(&master)).unwrap();

@@ -4,11 +4,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use mightyetl_test_servers::{eventually, unique};
+use mightyetl_test_servers::{Kafka, eventually, unique};
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
+
+/// A `consume` entry with further `options`.
+pub fn kafka_target(kafka: &Kafka, options: &str) -> String {
+    format!("{{ type: kafka, config: {{ brokers: \"{}\", {options} }} }}", kafka.brokers())
+}
 
 /// A descriptor in a folder of its own. Its pipeline has a name that no other test uses.
 pub struct Job {
@@ -28,6 +33,12 @@ impl Job {
         Self::new(&format!(
             "extract:\n  - type: postgres\n    config: {{ url: \"{url}\", {options} }}\nconsume: [{targets}]\n"
         ))
+    }
+
+    /// Adds a line to the descriptor.
+    pub fn with(self, line: &str) -> Self {
+        self.rewrite(&format!("{}{line}\n", fs::read_to_string(self.file()).unwrap()));
+        self
     }
 
     pub fn rewrite(&self, descriptor: &str) {
@@ -84,6 +95,21 @@ impl Job {
         });
         running
     }
+
+    /// Waits until the status shows that this process has committed further rows to Kafka.
+    #[track_caller]
+    pub fn await_more_rows(&self, running: &mut Running) {
+        let pid = running.child.id();
+        let written = || {
+            let status = self.status();
+            status["rows_written"]["kafka"].as_u64().filter(|_| status["pid"] == pid).unwrap_or(0)
+        };
+        let before = written();
+        eventually("more rows in Kafka", || {
+            running.assert_alive();
+            written() > before
+        });
+    }
 }
 
 /// A process of the program. Dropping it kills it.
@@ -105,6 +131,14 @@ impl Running {
     #[track_caller]
     pub fn assert_alive(&mut self) {
         assert_eq!(self.child.try_wait().unwrap(), None, "{}", self.stderr());
+    }
+
+    #[track_caller]
+    pub fn await_log(&mut self, text: &str) {
+        eventually(text, || {
+            self.assert_alive();
+            self.stderr().contains(text)
+        });
     }
 
     pub fn signal(&self, signal: Signal) {
