@@ -45,6 +45,7 @@ public final class Harness implements DebeziumEngine.ChangeConsumer<RecordChange
     private final Set<String> topics;
     private final DebeziumEngine<?> engine;
     private final long expected;
+    private final boolean transactional;
     private long sent;
     private long startNanos;
     private long startCpuNanos;
@@ -74,6 +75,10 @@ public final class Harness implements DebeziumEngine.ChangeConsumer<RecordChange
         values.configure(under("value.converter.", properties), false);
         var bytes = new ByteArraySerializer();
         producer = new KafkaProducer<>(under("producer.", properties), bytes, bytes);
+        transactional = properties.containsKey("producer.transactional.id");
+        if (transactional) {
+            producer.initTransactions();
+        }
         admin = Admin.create(Map.of("bootstrap.servers", properties.get("producer.bootstrap.servers")));
         topics = new HashSet<>(admin.listTopics().names().get());
         engine = DebeziumEngine.create(ChangeEventFormat.of(Connect.class))
@@ -100,6 +105,10 @@ public final class Harness implements DebeziumEngine.ChangeConsumer<RecordChange
             startNanos = System.nanoTime();
             startCpuNanos = cpuNanos();
         }
+        // A transaction for each batch is what Kafka Connect's exactly-once mode does by default.
+        if (transactional) {
+            producer.beginTransaction();
+        }
         for (var event : batch) {
             send(event.record());
             if (++sent == expected) {
@@ -107,6 +116,9 @@ public final class Harness implements DebeziumEngine.ChangeConsumer<RecordChange
                 double seconds = (System.nanoTime() - startNanos) / 1e9;
                 System.out.println("drained " + seconds + " " + (cpuNanos() - startCpuNanos) / 1e9);
             }
+        }
+        if (transactional) {
+            producer.commitTransaction();
         }
         // An offset may be stored only once the broker has all that came before it.
         if (System.nanoTime() - committedNanos > COMMIT_INTERVAL_NANOS) {

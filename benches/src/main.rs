@@ -104,7 +104,7 @@ impl Bench {
         warm_up: &[Contender],
         mut run: impl FnMut(Contender) -> Sample,
     ) -> [Option<Sample>; N] {
-        let left_out = |each| if each == Contender::Ours { self.options.only_peers } else { self.options.only_ours };
+        let left_out = |each: Contender| if each.is_ours() { self.options.only_peers } else { self.options.only_ours };
         let mut samples = contenders.map(|each| (each.filter(|&each| !left_out(each)), Vec::new()));
         let mut run = |label: &str, contender: Contender| {
             let sample = run(contender);

@@ -95,12 +95,14 @@ pub struct Column {
     pub nullable: bool,
     /// The SQL expression of its default, in the source's dialect.
     pub default: Option<String>,
+    /// The value that rows older than the column have in it. No change carries it to them.
+    pub backfill: Option<String>,
 }
 
 impl Column {
     /// A nullable column without a default.
     pub fn new(name: impl Into<String>, ty: Type) -> Self {
-        Self { name: name.into(), ty, declared_type: String::new(), nullable: true, default: None }
+        Self { name: name.into(), ty, declared_type: String::new(), nullable: true, default: None, backfill: None }
     }
 
     /// Marks it NOT NULL.

@@ -56,7 +56,9 @@ pub(crate) fn from_server(server: &ServerMessage<'_>) -> Error {
     };
     let cause = format!("{text} (SQLSTATE {code})");
     let transient = matches!(class, "08" | "53" | "57") && code != "53400"
-        || matches!(code, "40001" | "40P01" | "25P03" | "25P04" | "55006" | "55P03");
+        || matches!(code, "40001" | "40P01" | "25P03" | "25P04" | "55006" | "55P03")
+        // Races inside the server: with another slot, and with a DROP while the catalog is being read.
+        || code == "XX000" && (server.routine == Some("SnapBuildInitialSnapshot") || message.starts_with("cache lookup failed"));
     let error = if transient { Error::transient(cause) } else { Error::fatal(cause) };
     match remedy(server).or(server.hint) {
         Some(remedy) => error.with_remedy(remedy),

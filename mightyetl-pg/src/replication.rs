@@ -52,6 +52,13 @@ impl Replication {
         }
     }
 
+    /// Closes the connection, and waits until the server has been told to stop any command that was left running.
+    pub(crate) async fn cancel(mut self) {
+        if let Some(request) = self.running.0.take() {
+            request.send().await;
+        }
+    }
+
     /// Streams what committed from `from` on, or from the slot's own position if that is later.
     pub(crate) async fn start(mut self, slot: &str, publication: &str, from: Lsn) -> Result<WalStream> {
         let version = self.value("SHOW server_version_num").await?.and_then(|number| number.parse::<u32>().ok());

@@ -14,7 +14,6 @@ use super::status_file::Publisher;
 
 const REDRAW_EVERY: Duration = Duration::from_millis(100);
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
-const CLEAN_UP_WITHIN: Duration = Duration::from_secs(5);
 
 pub async fn run(pipeline: Pipeline, console: &Console) -> Result<()> {
     let signals = signals().map_err(|error| Error::fatal(format!("cannot listen for signals: {error}")))?;
@@ -45,10 +44,6 @@ pub async fn run(pipeline: Pipeline, console: &Console) -> Result<()> {
     };
     drop(running);
     _ = watcher.join();
-    tokio::select! {
-        _ = tokio::time::timeout(CLEAN_UP_WITHIN, tasks_ended()) => {}
-        _ = signals.next() => {}
-    }
 
     let ending = match outcome? {
         Outcome::AlreadyFinished => {
@@ -62,13 +57,6 @@ pub async fn run(pipeline: Pipeline, console: &Console) -> Result<()> {
     let took = time(started.elapsed().as_secs_f64());
     console.say(format_args!("{name} {ending} after {took}; rows: {}", rows(&handle.status())));
     Ok(())
-}
-
-/// Waits for what a pipeline leaves running, such as the request that cancels a half-made slot.
-async fn tasks_ended() {
-    while tokio::runtime::Handle::current().metrics().num_alive_tasks() > 0 {
-        tokio::time::sleep(Duration::from_millis(2)).await;
-    }
 }
 
 /// Shows and publishes the status until `ended` disconnects, and once more then.

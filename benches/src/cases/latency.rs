@@ -11,7 +11,7 @@ use rdkafka::Message;
 use rdkafka::consumer::BaseConsumer;
 
 use crate::broker::PATIENCE;
-use crate::contenders::Contender::{self, Debezium, Ours};
+use crate::contenders::Contender::{self, Debezium, DebeziumExactlyOnce, Ours, OursAtLeastOnce};
 use crate::contenders::{debezium, measure, ours};
 use crate::process::{Usage, cpu_seconds};
 use crate::report::Sample;
@@ -21,11 +21,11 @@ use crate::{Bench, Case};
 
 const RATE: u64 = 5_000;
 /// The first changes of each run, which do not count.
-const SETTLING: u64 = 5 * RATE;
+const SETTLING: u64 = 3 * RATE;
 
 const EMPTY: &str =
     "CREATE PUBLICATION p FOR TABLE orders, done; SELECT pg_create_logical_replication_slot('s', 'pgoutput')";
-const STEADY: Workload = Workload::backlog("steady", &[EMPTY], SETTLING + 15 * RATE);
+const STEADY: Workload = Workload::backlog("steady", &[EMPTY], SETTLING + 10 * RATE);
 
 pub const WORKLOADS: &[Workload] =
     &[STEADY, STEADY.under("tls", Condition::Tls).on_request(), STEADY.under("delay", Condition::Delay).on_request()];
@@ -33,9 +33,14 @@ pub const WORKLOADS: &[Workload] =
 pub fn run(bench: &Bench) {
     for workload in bench.workloads(Case::Latency) {
         eprintln!("Latency {}, p99 in milliseconds", workload.name);
-        let samples =
-            bench.interleave([Some(Ours), Some(Debezium)], &[Ours, Debezium], |each| once(bench, workload, each));
-        bench.report.add("latency", workload.name, Some(Debezium), samples);
+        let contenders = [Ours, Debezium, OursAtLeastOnce, DebeziumExactlyOnce].map(Some);
+        let [ours, theirs, ours_at_least_once, theirs_exactly_once] =
+            bench.interleave(contenders, &[Ours, Debezium], |each| once(bench, workload, each));
+        bench.report.add("latency", workload.name, Some(Debezium), [ours, theirs]);
+        // A transaction is most of the delay, so each guarantee is also compared with its like.
+        let name = |guarantee| &*format!("{}, both {guarantee}", workload.name).leak();
+        bench.report.add("latency", name("exactly once"), Some(Debezium), [ours, theirs_exactly_once]);
+        bench.report.add("latency", name("at least once"), Some(Debezium), [ours_at_least_once, theirs]);
     }
 }
 
@@ -46,8 +51,9 @@ fn once(bench: &Bench, workload: &Workload, contender: Contender) -> Sample {
     let consumer = bench.broker.consumer(&run, false);
     let mut arrivals = HashMap::new();
     let mut sample = measure(bench, &source, || {
-        if contender == Ours {
-            let (mut process, _folder) = ours::spawn(bench, &source, &run, &[]);
+        if contender.is_ours() {
+            let delivery = if contender == Ours { "exactly_once" } else { "at_least_once" };
+            let (mut process, _folder) = ours::spawn(bench, &source, &run, delivery, &[]);
             eventually("mightyetl to stream", || {
                 assert!(process.is_running(), "mightyetl ended early");
                 !source.db.query("SELECT 1 FROM pg_replication_slots WHERE active").is_empty()
@@ -55,7 +61,7 @@ fn once(bench: &Bench, workload: &Workload, contender: Contender) -> Sample {
             arrivals = write_and_receive(&source, &consumer);
             process.terminate()
         } else {
-            debezium::stream(bench, &source, &run);
+            debezium::stream(bench, &source, &run, contender == DebeziumExactlyOnce);
             let (start, before) = (Instant::now(), cpu_seconds(bench.debezium.pid()));
             arrivals = write_and_receive(&source, &consumer);
             let (seconds, cpu_seconds) = (start.elapsed().as_secs_f64(), cpu_seconds(bench.debezium.pid()) - before);

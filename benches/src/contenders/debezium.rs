@@ -1,4 +1,4 @@
-//! Debezium, tuned, in a JVM that earlier runs have warmed. It delivers at least once, without Kafka transactions.
+//! Debezium, tuned, in a JVM that earlier runs have warmed. Unless told otherwise it delivers at least once.
 
 use crate::Bench;
 use crate::process::{Usage, cpu_seconds, peak_rss_mib};
@@ -43,8 +43,10 @@ pub fn drain(bench: &Bench, source: &Source, run: &str) -> Usage {
 }
 
 /// Starts streaming with the least delay.
-pub fn stream(bench: &Bench, source: &Source, run: &str) {
-    with_properties(source, run, LATENCY, |properties| {
+pub fn stream(bench: &Bench, source: &Source, run: &str, exactly_once: bool) {
+    let transactions = [("producer.transactional.id", run), ("producer.retry.backoff.ms", "1")];
+    let tuning = [LATENCY, if exactly_once { &transactions } else { &[] }].concat();
+    with_properties(source, run, &tuning, |properties| {
         bench.debezium.stream(&source.db, &bench.broker.server, properties);
     });
 }

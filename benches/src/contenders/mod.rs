@@ -12,7 +12,9 @@ use crate::source::Source;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Contender {
     Ours,
+    OursAtLeastOnce,
     Debezium,
+    DebeziumExactlyOnce,
     Recvlogical,
 }
 
@@ -20,9 +22,15 @@ impl Contender {
     pub fn name(self) -> &'static str {
         match self {
             Self::Ours => "mightyetl",
+            Self::OursAtLeastOnce => "mightyetl, at least once",
             Self::Debezium => "debezium",
+            Self::DebeziumExactlyOnce => "debezium, exactly once",
             Self::Recvlogical => "pg_recvlogical",
         }
+    }
+
+    pub fn is_ours(self) -> bool {
+        matches!(self, Self::Ours | Self::OursAtLeastOnce)
     }
 
     /// Reads the whole workload. The output is checked after the clock has stopped.
@@ -36,6 +44,7 @@ impl Contender {
             Self::Ours => ours::drain(bench, source, &run),
             Self::Debezium => debezium::drain(bench, source, &run),
             Self::Recvlogical => recvlogical::drain(source, &run),
+            Self::OursAtLeastOnce | Self::DebeziumExactlyOnce => unreachable!("only latency compares guarantees"),
         });
         if self == Self::Recvlogical {
             recvlogical::check_complete(source, &run);

@@ -15,7 +15,7 @@ use crate::workload::Condition;
 const STALL: Duration = Duration::from_secs(20);
 
 /// Starts `mightyetl run`. The folder holds its descriptor and its state.
-pub fn spawn(bench: &Bench, source: &Source, run: &str, flags: &[&str]) -> (Process, TempDir) {
+pub fn spawn(bench: &Bench, source: &Source, run: &str, delivery: &str, flags: &[&str]) -> (Process, TempDir) {
     let (url, tables, brokers) = (source.url(), source.tables.join(", "), bench.broker.server.brokers());
     let mode = if source.workload.copy { "copy_and_follow" } else { "follow" };
     let descriptor = format!(
@@ -25,7 +25,7 @@ extract:
     config: {{url: '{url}', tables: [{tables}], mode: {mode}, slot: {run}, publication: p}}
 consume:
   - type: kafka
-    config: {{brokers: '{brokers}', topic_prefix: {run}}}
+    config: {{brokers: '{brokers}', topic_prefix: {run}, delivery: {delivery}}}
 "
     );
     let folder = tempfile::tempdir().expect("a temporary folder");
@@ -40,7 +40,7 @@ consume:
 }
 
 pub fn drain(bench: &Bench, source: &Source, run: &str) -> Usage {
-    let (mut process, _folder) = spawn(bench, source, run, &["--until-caught-up"]);
+    let (mut process, _folder) = spawn(bench, source, run, "exactly_once", &["--until-caught-up"]);
     if source.workload.condition == Condition::Stall {
         eventually("the first records", || !process.is_running() || bench.broker.has_records(run));
         bench.broker.server.pause();

@@ -25,10 +25,12 @@ impl Connection {
     where
         C: FromClientConfigAndContext<Observer>,
     {
-        const COMMON: [(&str, &str); 5] = [
+        const COMMON: [(&str, &str); 6] = [
             ("client.id", "mightyetl"),
             ("socket.nagle.disable", "true"),
             ("socket.keepalive.enable", "true"),
+            // Half of this also passes between one connection and the next.
+            ("reconnect.backoff.ms", "20"),
             ("reconnect.backoff.max.ms", "1000"),
             ("retry.backoff.ms", "10"),
         ];

@@ -55,24 +55,16 @@ impl Json for Vec<u8> {
     }
 
     #[inline]
-    fn string(&mut self, mut text: &str) {
+    fn string(&mut self, text: &str) {
+        // Without an early exit, this is a few vector instructions for every 16 bytes.
+        let found =
+            text.bytes().fold(0, |found, byte| found | u8::from(is_quoting(byte)) | u8::from(is_rare(byte)) << 1);
         self.push(b'"');
-        while let Some(at) = first_to_escape(text.as_bytes()) {
-            self.extend_from_slice(&text.as_bytes()[..at]);
-            let mut rest = text[at..].chars();
-            match rest.next().unwrap_or_default() {
-                '"' => self.raw("\\\""),
-                '\\' => self.raw("\\\\"),
-                '\n' => self.raw("\\n"),
-                '\r' => self.raw("\\r"),
-                '\t' => self.raw("\\t"),
-                '\x08' => self.raw("\\b"),
-                '\x0c' => self.raw("\\f"),
-                other => other.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(self, "\\u{unit:04X}")),
-            }
-            text = rest.as_str();
+        match found {
+            0 => self.raw(text),
+            1 => escape_quoting(text.as_bytes(), self),
+            _ => escape_all(text, self),
         }
-        self.raw(text);
         self.push(b'"');
     }
 
@@ -91,22 +83,45 @@ impl Json for Vec<u8> {
     }
 }
 
-/// Finds a quote, a backslash, a control character or a character of four bytes, eight bytes at a time.
 #[inline]
-fn first_to_escape(text: &[u8]) -> Option<usize> {
-    const ONES: u64 = u64::MAX / 255;
-    // A borrow can flag a byte wrongly, but only above one that is flagged rightly.
-    let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word;
-    let equal = |word: u64, byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
-    let (words, tail) = text.as_chunks();
-    for (index, word) in words.iter().enumerate() {
-        let word = u64::from_le_bytes(*word);
-        let flags = (below(word, 0x20) | equal(word, b'"') | equal(word, b'\\') | below(!word, 0x10)) & (ONES << 7);
-        if flags != 0 {
-            return Some(index * 8 + flags.trailing_zeros() as usize / 8);
+fn is_quoting(byte: u8) -> bool {
+    (byte == b'"') | (byte == b'\\')
+}
+
+/// A control character, or the start of a character of four bytes.
+#[inline]
+fn is_rare(byte: u8) -> bool {
+    !(0x20..0xf0).contains(&byte)
+}
+
+/// Puts a backslash before quotes and backslashes. A JSON document is full of them, so it does not branch on them.
+fn escape_quoting(text: &[u8], out: &mut Vec<u8>) {
+    for chunk in text.chunks(127) {
+        let (mut escaped, mut length) = ([b'\\'; 256], 0u8);
+        for &byte in chunk {
+            length += u8::from(is_quoting(byte));
+            escaped[usize::from(length)] = byte;
+            length += 1;
         }
+        out.extend_from_slice(&escaped[..usize::from(length)]);
     }
-    tail.iter().position(|byte| matches!(byte, ..0x20 | b'"' | b'\\' | 0xf0..)).map(|at| words.len() * 8 + at)
+}
+
+fn escape_all(mut text: &str, out: &mut Vec<u8>) {
+    while let Some(at) = text.bytes().position(is_rare) {
+        escape_quoting(&text.as_bytes()[..at], out);
+        let mut rest = text[at..].chars();
+        match rest.next().unwrap_or_default() {
+            '\n' => out.raw("\\n"),
+            '\r' => out.raw("\\r"),
+            '\t' => out.raw("\\t"),
+            '\x08' => out.raw("\\b"),
+            '\x0c' => out.raw("\\f"),
+            other => other.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04X}")),
+        }
+        text = rest.as_str();
+    }
+    escape_quoting(text.as_bytes(), out);
 }
 
 /// JSON that is put together once, to be copied many times.

@@ -23,7 +23,7 @@ pub(crate) use self::other::publish;
 use self::other::wrapped;
 pub(crate) use self::plan::Plan;
 use self::records::Part;
-pub(crate) use self::records::Records;
+pub(crate) use self::records::{EVERY_PARTITION, Records};
 use self::source::{TablePart, TransactionPart};
 use crate::client::Topic;
 
@@ -163,6 +163,10 @@ impl Encoder {
                 records.header(*name, value.clone());
             }
             records.push(&event.plan.topic, key.clone(), value);
+            // Order holds only within a partition: rows without a key share one, and a truncate has a place in each.
+            if key.is_none() {
+                records.place(if event.plan.table.key.is_empty() { 0 } else { EVERY_PARTITION });
+            }
         };
         if self.style.format == Format::Flat {
             let value = self.flat(&event, key.is_some(), records)?;

@@ -48,6 +48,7 @@ impl Encoder {
             r#type: &'a str,
             nullable: bool,
             default: Option<&'a str>,
+            backfill: Option<&'a str>,
         }
         let table = change.table();
         let schemas = self.style.schemas.then(schema_change_schemas);
@@ -73,6 +74,7 @@ impl Encoder {
                 r#type: &column.declared_type,
                 nullable: column.nullable,
                 default: column.default.as_deref(),
+                backfill: column.backfill.as_deref(),
             });
             out.raw(",\"columns\":");
             serde_json::to_writer(&mut *out, &columns.collect::<Vec<_>>()).map_err(Error::record)?;
@@ -161,6 +163,7 @@ fn schema_change_schemas() -> (String, String) {
         field("type", "string"),
         field("nullable", "boolean"),
         field("default", "string").optional(),
+        field("backfill", "string").optional(),
     ]);
     let rest = [array(column).field("columns"), array(plain("string")).field("key"), field("ts_ms", "int64")];
     let value = structure([source::schema()].into_iter().chain(name.clone()).chain(rest));

@@ -26,7 +26,11 @@ struct Entry {
     topic: usize,
     key: Part,
     value: Part,
+    partition: Option<i32>,
 }
+
+/// Stands for every partition of the topic.
+pub(crate) const EVERY_PARTITION: i32 = i32::MAX;
 
 impl Records {
     pub(crate) fn len(&self) -> usize {
@@ -55,7 +59,12 @@ impl Records {
         if !self.topics.last().is_some_and(|last| Arc::ptr_eq(last, topic)) {
             self.topics.push(topic.clone());
         }
-        self.entries.push(Entry { topic: self.topics.len() - 1, key, value });
+        self.entries.push(Entry { topic: self.topics.len() - 1, key, value, partition: None });
+    }
+
+    /// Sends the last record to this partition, and not to its key's.
+    pub(super) fn place(&mut self, partition: i32) {
+        self.entries.last_mut().expect("a record was pushed").partition = Some(partition);
     }
 
     /// The size of the largest record from index `first` on, with the most that Kafka adds to it.
@@ -81,6 +90,7 @@ impl Records {
         self.entries.iter().enumerate().map(move |(index, entry)| BaseRecord {
             key: bytes(&entry.key),
             payload: bytes(&entry.value),
+            partition: entry.partition,
             timestamp: Some(self.timestamp),
             headers: self.headers_of(index).fold(None, |headers: Option<OwnedHeaders>, (key, value)| {
                 Some(headers.unwrap_or_default().insert(Header { key, value: bytes(value) }))

@@ -19,6 +19,7 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer, PurgeConfig};
 
 use super::{Delivery, Settings};
 use crate::client::Observer;
+use crate::format::EVERY_PARTITION;
 
 /// How long one blocking call may keep a stop waiting.
 const SLICE: Duration = Duration::from_secs(1);
@@ -41,7 +42,7 @@ impl Producers {
             ("partitioner", "murmur2_random"),
             ("compression.type", "lz4"),
             // Records arrive in bursts, so this fills batches. In a transaction it passes while partitions are added.
-            ("linger.ms", "2"),
+            ("linger.ms", "1"),
             ("queue.buffering.max.kbytes", &queue),
             ("queue.buffering.max.messages", "32768"),
         ];
@@ -97,15 +98,39 @@ impl Producers {
         }
         // Newer records must not follow one that failed.
         self.poll()?;
-        for mut record in records {
-            while let Err((error, refused)) = client.send(record) {
-                if error.rdkafka_error_code() != Some(Code::QueueFull) {
-                    return Err(explain(client, &format!("cannot write to the Kafka topic {}", refused.topic), &error));
-                }
-                std::thread::sleep(Duration::from_millis(1));
-                self.poll()?;
-                record = refused;
+        for record in records {
+            if record.partition != Some(EVERY_PARTITION) {
+                self.queue(record)?;
+                continue;
             }
+            let metadata = client.client().fetch_metadata(Some(record.topic), TRANSACTION_PATIENCE);
+            let metadata =
+                metadata.map_err(|error| explain(client, "cannot list a Kafka topic's partitions", &error))?;
+            let partitions = metadata.topics().first().map_or(0, |topic| topic.partitions().len());
+            if partitions == 0 {
+                return Err(Error::transient(format!("the Kafka topic {} has no partitions", record.topic)));
+            }
+            for partition in 0..partitions as i32 {
+                self.queue(BaseRecord { partition: Some(partition), headers: record.headers.clone(), ..record })?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn queue(&self, mut record: BaseRecord<'_, [u8], [u8]>) -> Result<()> {
+        let client = &self.clients[self.turn];
+        while let Err((error, refused)) = client.send(record) {
+            if error.rdkafka_error_code() != Some(Code::QueueFull) {
+                return Err(explain(client, &format!("cannot write to the Kafka topic {}", refused.topic), &error));
+            }
+            // Room is made by taking in delivery reports, of which one poll takes one.
+            let queued = client.in_flight_count();
+            self.poll()?;
+            if client.in_flight_count() == queued {
+                std::thread::sleep(Duration::from_micros(300));
+            }
+            record = refused;
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ use crate::client::{Cluster, Topic, on_thread};
 use crate::format::Records;
 
 /// Records are handed over once they reach this size.
-pub(super) const BUFFER_BYTES: usize = 512 << 10;
+pub(super) const BUFFER_BYTES: usize = 256 << 10;
 /// How far encoding may run ahead of the thread, as it does during a commit.
 const BYTES_AHEAD: usize = 3 << 20;
 const SPARE_BUFFERS: usize = BYTES_AHEAD / BUFFER_BYTES;

@@ -76,10 +76,6 @@ impl WalStream {
         Ok(())
     }
 
-    pub(crate) fn is_tcp(&self) -> bool {
-        self.socket().is_some()
-    }
-
     /// The TCP socket, for its options. With TLS it is the one underneath.
     pub(crate) fn socket(&self) -> Option<&TcpStream> {
         self.0.link.tcp()

@@ -77,7 +77,7 @@ async fn p24_streams_a_publication_of_any_name_and_frees_the_slot() {
     database.execute("BEGIN; INSERT INTO t VALUES ('é'); SELECT pg_logical_emit_message(true, 'p', 'note'); COMMIT");
     let (values, end) = transaction(&mut stream).await.unwrap();
     assert_eq!(values, &["é", "note"][..if database.server().version() >= 14 { 2 } else { 1 }]);
-    assert!(stream.is_tcp());
+    assert!(stream.socket().is_some());
 
     let error = connect(&database).await.start(database.name(), name, end).await.err().unwrap();
     assert!(error.is_transient() && error.cause().contains("55006"), "{error}");

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mightyetl_core::{Error, Feed, Offset, Phase, Result, Resume};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::catalog::{self, Survey};
 use super::ledger::{Ledger, Stage};
@@ -38,6 +38,8 @@ pub(super) struct Capture<'a> {
     survey: Arc<Survey>,
     /// No position outlives the process, so neither need the slot.
     temporary: bool,
+    /// Gives a busy table's writers a rest between attempts to publish it.
+    next_look: Instant,
 }
 
 /// Runs the source from `from` until it fails or, in `mode: copy`, is done.
@@ -70,7 +72,7 @@ pub(super) async fn run(
     }
 
     let temporary = !from.is_lasting() && mode == Mode::CopyAndFollow && session.config.slot.is_none();
-    let mut capture = Capture { session, out, follower, ledger, survey, temporary };
+    let mut capture = Capture { session, out, follower, ledger, survey, temporary, next_look: Instant::now() };
     let snapshot = capture.prepare(from, &review).await?;
     if temporary {
         lock.share();
@@ -86,11 +88,15 @@ impl Capture<'_> {
         let held = held_timeline(from)?;
         let mut replication = slot::connect(session).await?;
         self.follower.slot.1 = slot::timeline(&mut replication, held).await?;
+        self.follower.link.idle = Some(replication);
         self.follower.track(&self.ledger, &self.survey);
 
         let mut found = if self.temporary { None } else { slot::find(session, &session.slot).await? };
-        let worthless = |slot: &mut slot::Slot| {
-            slot.lost || session.config.mode != Mode::Follow || self.survey.publication.is_none()
+        // To start over, a slot that can still be read is kept, unless it is the pipeline's own and a copy replaces it.
+        let worthless = |slot: &mut slot::Slot| match &self.survey.publication {
+            _ if slot.lost => true,
+            None => session.config.slot.is_none(),
+            Some(found) => session.config.mode != Mode::Follow && found.notes.slot.as_ref() == Some(&session.slot),
         };
         if held.is_none() && from.started_again() && found.take_if(worthless).is_some() {
             slot::drop_slot(session).await?;
@@ -103,7 +109,9 @@ impl Capture<'_> {
         if confirmed.is_some() && self.survey.publication.is_none() {
             return Err(publication::missing(session));
         }
-        let mut changed = publication::update(session, &self.survey, |table| review.is_ready(table)).await?;
+        let is_reading = confirmed.is_some() || (self.temporary && self.survey.publication.is_some());
+        let mut changed =
+            publication::update(session, &self.survey, is_reading, |table| review.is_ready(table)).await?;
 
         let (start, snapshot) = match confirmed {
             Some(confirmed) => (confirmed, None),
@@ -115,11 +123,11 @@ impl Capture<'_> {
                 }
                 changed = true;
                 let name = &self.follower.slot.0;
-                let snapshot = slot::create(session, &mut replication, name, self.temporary, out.context()).await?;
+                let replication = self.follower.link.idle.as_mut().expect("it was connected above");
+                let snapshot = slot::create(session, replication, name, self.temporary, out.context()).await?;
                 (snapshot.lsn, Some(snapshot))
             }
         };
-        self.follower.link.idle = Some(replication);
         if self.temporary && held.is_some_and(|(_, held)| held > start) {
             return Err(slot::gap(
                 "the server's log ends before what was read from it: it was restored or failed over",
@@ -152,8 +160,9 @@ impl Capture<'_> {
                 continue;
             }
             snapshot = None;
-            let known = self.survey.clone();
+            let (known, next_look) = (self.survey.clone(), self.next_look);
             let look = async {
+                sleep_until(next_look).await;
                 let look = look(session, settled.then_some(&known)).await?;
                 let after = look.after;
                 Ok((look, after))
@@ -174,6 +183,8 @@ impl Capture<'_> {
         let copying = Box::pin(copy::run(session, &mut self.ledger, snapshot, out));
         if streams {
             self.follower.follow_during(async { Ok((copying.await?, 0)) }).await?;
+            // A new stream also sheds whatever the server had cached of these tables while they were unpublished.
+            self.follower.rewind().await;
         } else {
             self.follower.during(copying).await?;
         }
@@ -245,7 +256,10 @@ impl Capture<'_> {
         self.follower.track(&self.ledger, survey);
 
         let changed =
-            self.follower.during(publication::update(session, survey, |table| review.is_ready(table))).await?;
+            self.follower.during(publication::update(session, survey, true, |table| review.is_ready(table))).await?;
+        if changed {
+            self.next_look = Instant::now() + LEAST_SURVEY_PAUSE;
+        }
         Ok(!changed && !self.ledger.has_copies())
     }
 

@@ -72,6 +72,8 @@ pub(super) struct Attribute {
     pub(super) declared_type: String,
     pub(super) nullable: bool,
     pub(super) default: Option<String>,
+    /// What rows that were stored before it was added read as.
+    pub(super) backfill: Option<String>,
     /// `s` for a stored generated column, `v` for a virtual one.
     pub(super) generated: Option<char>,
     pub(super) readable: bool,
@@ -216,6 +218,8 @@ pub(super) async fn define(
                     'number', a.attnum, 'name', a.attname, 'type_oid', a.atttypid::int8, 'modifier', a.atttypmod,
                     'declared_type', format_type(a.atttypid, a.atttypmod), 'nullable', NOT a.attnotnull,
                     'default', CASE WHEN a.attgenerated = '' THEN pg_get_expr(d.adbin, 0) END,
+                    'backfill', (SELECT array_to_string(m.attmissingval, '') FROM pg_attribute m
+                        WHERE m.attrelid = coalesce(oldest.leaf, c.oid) AND m.attname = a.attname AND m.atthasmissing),
                     'generated', nullif(a.attgenerated::text, ''), 'version', a.xmin::text,
                     'readable', has_schema_privilege(n.oid, 'USAGE')
                         AND has_column_privilege(c.oid, a.attnum, 'SELECT') IS TRUE)
@@ -247,7 +251,12 @@ pub(super) async fn define(
                             AND CASE l.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END))
                 FROM tree JOIN pg_class l USING (oid) JOIN pg_namespace s ON s.oid = l.relnamespace
                 WHERE l.relkind <> 'p' ORDER BY l.oid) AS leaves
-        FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = ANY({})",
+        FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace,
+            LATERAL (WITH RECURSIVE tree(oid) AS (
+                    SELECT c.oid WHERE c.relkind = 'p' UNION ALL SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = oid)
+                SELECT min(oid) AS leaf FROM tree WHERE EXISTS (
+                    SELECT FROM pg_attribute m WHERE m.attrelid = tree.oid AND m.atthasmissing)) oldest
+        WHERE c.oid = ANY({})",
         oid_array(oids)
     );
     let mut tables: Vec<Definition> = select(client, &query).await?;

@@ -115,7 +115,7 @@ impl Ledger {
 
     /// Whether one target holds nothing although rows may have been copied to another.
     pub(super) fn has_newcomer(&self, from: &Resume) -> bool {
-        self.revision > 1 && from.position(HEADER_LANE).is_none()
+        self.tables.values().any(|entry| entry.from > 0) && from.position(HEADER_LANE).is_none()
     }
 
     pub(super) fn set_header(&mut self, slot: Option<String>, made_slot: bool, patterns: Vec<String>) {

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::session::{LEASE, Session, fingerprint, select_one};
+use super::session::{LEASE, Session, answered, fingerprint, select_one};
 use crate::Connection;
 use crate::error::from_sql;
 
@@ -91,7 +91,7 @@ async fn connect(session: &Session) -> Result<(Connection, i64)> {
             LEASE.as_millis()
         ),
     };
-    connection.batch_execute(&lease).await.map_err(from_sql)?;
+    answered(async { connection.batch_execute(&lease).await.map_err(from_sql) }).await?;
     Ok((connection, fingerprint(&("mightyetl", &session.slot)) as i64))
 }
 
@@ -102,9 +102,4 @@ async fn try_lock(connection: &Connection, key: i64) -> Result<bool> {
     }
     let query = format!("SELECT pg_try_advisory_lock('{key}'::int8) AS locked");
     Ok(answered(select_one::<Tried>(connection, &query)).await?.locked)
-}
-
-async fn answered<T>(request: impl Future<Output = Result<T>>) -> Result<T> {
-    let silent = |_| Error::transient(format!("the server has not answered for {LEASE:?}"));
-    timeout(LEASE, request).await.map_err(silent)?
 }

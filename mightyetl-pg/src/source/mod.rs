@@ -178,9 +178,10 @@ impl Source for PgSource {
     async fn open(&mut self, pipeline: &Context) -> Result<Catalog> {
         let session = Arc::new(self.connect(pipeline).await?);
         let lock = Lock::wait(&session, pipeline).await?;
-        let catalog = preflight::run(&session, !self.reopened || self.config.mode == Mode::Copy)
-            .await
-            .map_err(preflight::as_one)?;
+        let strict = !self.reopened || self.config.mode == Mode::Copy;
+        let catalog = session
+            .while_reachable(async { preflight::run(&session, strict).await.map_err(preflight::as_one) })
+            .await?;
         self.open = Some(Open { session, lock, link: Link::default() });
         self.reopened = true;
         Ok(catalog)
@@ -189,11 +190,7 @@ impl Source for PgSource {
     async fn run(&mut self, from: Resume, out: &Feed) -> Result<()> {
         let Open { session, lock, link } = self.open.as_mut().ok_or_else(|| Error::fatal("the source is not open"))?;
         let follower = Follower::new(session, link, &mut self.incomplete, out);
-        tokio::select! {
-            biased;
-            done = capture::run(session, follower, lock, &from, out) => done,
-            error = session.lost() => Err(error),
-        }
+        session.while_reachable(Box::pin(capture::run(session, follower, lock, &from, out))).await
     }
 
     async fn close(&mut self, durable: &Resume) {

@@ -4,6 +4,7 @@
 //! table of ours in the user's database.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use mightyetl_core::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -11,12 +12,14 @@ use tokio_postgres::Client;
 
 use super::catalog::{self, Definition, Survey, qualified};
 use super::selection::Pattern;
-use super::session::{Session, fingerprint, select};
+use super::session::{LEASE, Session, fingerprint, select};
 use crate::error::from_sql;
 use crate::sql::{ident, literal};
 
 /// Starts the comment's line of notes. The number is the format's version.
 const NOTES_PREFIX: &str = "mightyETL 1 ";
+/// The longest that a table's writers are held up while it is added.
+const WRITERS_WAIT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -80,8 +83,16 @@ pub(super) async fn find(client: &Client, session: &Session) -> Result<Option<Pu
 }
 
 /// Makes the pipeline's own publication hold the surveyed tables that are `ready`, and creates it if it is missing.
-/// Returns whether anything changed.
-pub(super) async fn update(session: &Session, survey: &Survey, ready: impl Fn(&Definition) -> bool) -> Result<bool> {
+/// Returns whether there was anything to do, which a busy table may have put off.
+///
+/// If a slot `is_reading`, a table is added only between its writers. A transaction that spans the change is decoded
+/// as if the table were unpublished, and older servers then go on leaving the table out.
+pub(super) async fn update(
+    session: &Session,
+    survey: &Survey,
+    is_reading: bool,
+    ready: impl Fn(&Definition) -> bool,
+) -> Result<bool> {
     let found = survey.publication.as_ref();
     if survey.is_foreign() {
         return Ok(false);
@@ -89,7 +100,7 @@ pub(super) async fn update(session: &Session, survey: &Survey, ready: impl Fn(&D
     let name = ident(&session.publication);
     let members: BTreeSet<u32> = found.iter().flat_map(|found| &found.members).map(|member| member.table).collect();
     let mut filters = found.map(|found| found.notes.filters.clone()).unwrap_or_default();
-    let (mut kept, mut added) = (BTreeSet::new(), Vec::new());
+    let (mut kept, mut added, mut locked) = (BTreeSet::new(), Vec::new(), Vec::new());
     for table in survey.tables.values() {
         // PostgreSQL 12 publishes only the partitions themselves.
         let parts = match session.server.version {
@@ -103,6 +114,7 @@ pub(super) async fn update(session: &Session, survey: &Survey, ready: impl Fn(&D
                 kept.insert(oid);
                 continue;
             }
+            locked.push(part.clone());
             added.push(filter.map_or(part.clone(), |filter| format!("{part} WHERE ({filter}\n)")));
             match filter {
                 Some(filter) => filters.insert(table.name.to_string(), filter.clone()),
@@ -112,6 +124,10 @@ pub(super) async fn update(session: &Session, survey: &Survey, ready: impl Fn(&D
     }
 
     let mut statements = Vec::new();
+    if is_reading && !locked.is_empty() {
+        statements.push(format!("SET LOCAL lock_timeout = {}", WRITERS_WAIT.as_millis()));
+        statements.push(format!("LOCK {} IN SHARE MODE", locked.join(", ")));
+    }
     if found.is_none() {
         let options = match session.server.version {
             18.. => " WITH (publish_via_partition_root = true, publish_generated_columns = stored)",
@@ -130,15 +146,25 @@ pub(super) async fn update(session: &Session, survey: &Survey, ready: impl Fn(&D
     if statements.is_empty() {
         return Ok(false);
     }
-    edit(session, &statements, |notes| (notes.made, notes.filters) = (true, filters)).await?;
-    Ok(true)
+    match edit(session, &statements, |notes| (notes.made, notes.filters) = (true, filters)).await {
+        Err(error) if is_reading && error.is_transient() => {
+            tracing::warn!("{}; trying again shortly", error.cause());
+            Ok(true)
+        }
+        edited => edited.map(|()| true),
+    }
 }
 
 /// Runs statements and changes the notes, in one transaction.
 pub(super) async fn edit(session: &Session, statements: &[String], change: impl FnOnce(&mut Notes)) -> Result<()> {
     let connection = session.settings().connect().await?;
     let turn = fingerprint(&("mightyetl publication", &session.publication)) as i64;
-    let begin = format!("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock('{turn}'::int8)");
+    // If the link goes silent, the server must not keep this transaction's locks.
+    let begin = format!(
+        "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = {};
+        SELECT pg_advisory_xact_lock('{turn}'::int8)",
+        LEASE.as_millis()
+    );
     connection.batch_execute(&begin).await.map_err(from_sql)?;
     let failed = |error| from_sql(error).context(format!("cannot change publication {}", session.publication));
     for statement in statements {
@@ -173,7 +199,7 @@ pub(super) fn missing(session: &Session) -> Error {
         session.publication, session.slot
     ))
     .with_remedy(
-        "set `publication` to the one that the slot was used with, or start over with `mightyetl run FILE --again`",
+        "set `publication` to the one that the slot was used with, or start over with `mightyetl run FILE --again`, after dropping the slot if you made it",
     )
 }
 

@@ -72,7 +72,7 @@ impl Session {
                 (SELECT system_identifier::text FROM pg_control_system()) AS system_id,
                 current_database() AS database, current_user AS user, pg_is_in_recovery() AS standby,
                 scale(1::money::numeric) AS money_scale";
-        let server: Server = select_one(&sql, server).await?;
+        let server: Server = answered(select_one(&sql, server)).await?;
         if server.version < 12 {
             return Err(Error::fatal(format!("the server is PostgreSQL {}", server.version))
                 .with_remedy("upgrade it to 12 or later"));
@@ -100,11 +100,21 @@ impl Session {
         self.lost.clone()
     }
 
-    /// Resolves once the server is out of reach.
-    pub(super) async fn lost(&self) -> Error {
-        let lost = self.lost.subscribe().wait_for(Option::is_some).await.ok().and_then(|lost| lost.clone());
-        lost.expect("the session holds the sender")
+    /// Waits for `work`, unless the lock's heartbeat finds the server out of reach first.
+    pub(super) async fn while_reachable<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut lost = self.lost.subscribe();
+        tokio::select! {
+            biased;
+            done = work => done,
+            Ok(lost) = lost.wait_for(Option::is_some) => Err(lost.clone().expect("it was waited for")),
+        }
     }
+}
+
+/// Puts a deadline on a request that the server answers at once unless the link is dead.
+pub(super) async fn answered<T>(request: impl Future<Output = Result<T>>) -> Result<T> {
+    let silent = |_| Error::transient(format!("the server has not answered for {LEASE:?}"));
+    tokio::time::timeout(LEASE, request).await.map_err(silent)?
 }
 
 #[derive(Deserialize)]

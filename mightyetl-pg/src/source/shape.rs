@@ -27,6 +27,8 @@ impl Shape {
             column.declared_type.clone_from(&attribute.declared_type);
             column.nullable = attribute.nullable;
             column.default.clone_from(&attribute.default);
+            column.backfill =
+                attribute.backfill.as_ref().map(|text| plain_money(&column.ty, text).unwrap_or(text.clone()));
             column
         });
         let mut table = Table::new(name.clone(), columns);
@@ -130,7 +132,7 @@ fn innermost(ty: &Type) -> &Type {
 fn plain_money(ty: &Type, text: &str) -> Option<String> {
     let mut plain = String::new();
     match ty {
-        Type::Array { element, delimiter } => {
+        Type::Array { element, delimiter } if matches!(innermost(ty), Type::Money { .. }) => {
             plain.push_str(&text[..text.find('{')?]);
             for token in array(text, *delimiter) {
                 let token = token.ok()?;

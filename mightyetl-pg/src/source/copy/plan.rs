@@ -33,6 +33,9 @@ pub(super) struct TableCopy {
     pub(super) progress: Progress,
     /// Whether it is read in the order of its key.
     pub(super) ordered: bool,
+    /// Whether the server may sort its ranges. A sort costs more than following the index, unless that means reading
+    /// the disk at random.
+    pub(super) may_sort: bool,
     oid: u32,
     /// The query, as far as its row filter.
     select: String,
@@ -45,6 +48,8 @@ struct Size {
     bytes: u64,
     pages: u64,
     rows: f64,
+    /// How much the server expects to have cached at once.
+    cache_bytes: u64,
 }
 
 /// Plans each table in the ledger, the largest first, leaving out those that every target already has whole.
@@ -104,8 +109,19 @@ pub(super) async fn make(
             || (0..=plan.bounds.len()).map(|range| held.position(&plan.lane(table.oid, range)).map(|at| at.offset));
         let rows = lanes().flatten().map(|offset| if offset >= Offset::END { offset.1 } else { offset.0 }).sum();
         let ranges = lanes().filter(|offset| *offset < Some(Offset::END)).count();
+        let may_sort = sizes.values().next().is_some_and(|any| size.bytes > any.cache_bytes);
         let progress = Progress::new(&table.name, rows, size.rows as u64, ranges);
-        let copy = TableCopy { shape, plan, transaction, lsn: moment.lsn, progress, ordered, oid: table.oid, select };
+        let copy = TableCopy {
+            shape,
+            plan,
+            transaction,
+            lsn: moment.lsn,
+            progress,
+            ordered,
+            may_sort,
+            oid: table.oid,
+            select,
+        };
         copies.push((size.bytes, Arc::new(copy)));
     }
     copies.sort_by_key(|(bytes, _)| std::cmp::Reverse(*bytes));
@@ -121,6 +137,7 @@ async fn sizes(reader: &Client, tables: &[&Definition]) -> Result<HashMap<u32, S
     // A table that was never analysed is taken to have 50 rows a page.
     let query = format!(
         "SELECT oid::int8, pg_table_size(oid) AS bytes, pages,
+            pg_size_bytes(current_setting('effective_cache_size')) AS cache_bytes,
             pages * CASE WHEN relpages > 0 AND reltuples > 0 THEN reltuples / relpages ELSE 50 END AS rows
         FROM pg_class, LATERAL (SELECT pg_relation_size(oid) / current_setting('block_size')::int AS pages) p
         WHERE oid = ANY({})",

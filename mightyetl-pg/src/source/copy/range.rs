@@ -24,6 +24,9 @@ pub(super) struct Range {
 impl Range {
     pub(super) async fn read(&self, reader: &Client, out: &Feed) -> Result<()> {
         self.table.progress.start_range();
+        let planning =
+            format!("SET LOCAL enable_sort = {}; SET LOCAL max_parallel_workers_per_gather = 0", self.table.may_sort);
+        reader.batch_execute(&planning).await.map_err(from_sql)?;
         for (index, start) in self.starts.iter().enumerate() {
             let read = self.read_part(start, self.starts.get(index + 1), reader, out).await;
             read.map_err(
@@ -37,7 +40,7 @@ impl Range {
     /// Reads from `start` to the end of the range, or else to `next`, where another target stands.
     ///
     /// Under a new snapshot, the rows between two targets need not be as many as they were. They all take the offset
-    /// of the target ahead, which so skips exactly those, and the one behind takes them as one transaction.
+    /// of the target ahead, which so skips exactly those. The one behind counts its way there in the second number.
     async fn read_part(&self, start: &Position, next: Option<&Position>, reader: &Client, out: &Feed) -> Result<()> {
         let TableCopy { shape, plan, progress, .. } = &*self.table;
         let key_of = |position: &Position| position.detail.is_some().then(|| ledger::decode(position)).transpose();
@@ -73,16 +76,18 @@ impl Range {
             }
             draft.finish()?;
             if limits.is_full(&batch) {
-                let position = match next {
-                    Some(_) => start.clone(),
-                    None if self.table.ordered => {
-                        let fields: Vec<_> = fields(line).collect();
-                        let key: Vec<_> = shape.table.key.iter().map(|&index| &fields[index]).collect();
-                        Position::new(count, ledger::encode(&key))
-                    }
-                    None => Offset::from(count).into(),
-                };
-                send(&mut batch, position, next.is_some()).await?;
+                let offset =
+                    next.map_or(count.into(), |_| Offset(start.offset.0, start.offset.1 + count - start.offset.0));
+                if next.is_some_and(|next| offset >= next.offset) {
+                    // No offset is left between the two, so the rest of the way is one transaction.
+                    send(&mut batch, start.clone(), true).await?;
+                } else if self.table.ordered {
+                    let fields: Vec<_> = fields(line).collect();
+                    let key: Vec<_> = shape.table.key.iter().map(|&index| &fields[index]).collect();
+                    send(&mut batch, Position::new(offset, ledger::encode(&key)), false).await?;
+                } else {
+                    send(&mut batch, offset.into(), false).await?;
+                }
             }
         }
         send(&mut batch, next.cloned().unwrap_or(Offset(Offset::END.0, count).into()), false).await

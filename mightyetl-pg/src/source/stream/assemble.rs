@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt::Write;
 
-use mightyetl_core::{Batch, Cell, Draft, Error, Lane, Limits, Offset, Op, Result, Table, TableName, Transaction};
+use mightyetl_core::{Batch, Cell, Draft, Error, Lane, Limits, Offset, Op, Result, Table, Transaction};
 
 use super::WAL;
 use super::history::History;
@@ -12,13 +12,13 @@ use crate::pgoutput::{Field, Message, Old, Tuple};
 use crate::source::ledger::Stage;
 use crate::source::session::now_us;
 
-/// What the caller has to do about a message.
+/// What the caller has to do about a message. Until it is `Done`, the message counts as not yet seen.
 pub(super) enum Step {
     Done,
     /// Describe this relation, and offer the message again.
     Describe(u32),
-    /// Stop: the targets could not make this table's row whole.
-    Incomplete(TableName),
+    /// Stop: the targets could not make whole this row, of the table at this index of the router.
+    Incomplete(usize),
 }
 
 /// A second pass over the log before `at`, for the tables that were being copied during the first.
@@ -156,6 +156,9 @@ impl Assembler {
             }
             Message::Type { .. } => return Ok(Step::Done),
         };
+        if !matches!(step, Step::Done) {
+            return Ok(step);
+        }
         // Waiting for twice the limit lets most batches end with a transaction, where any target can commit.
         if self.batch.len() / 2 >= self.limits.batch_rows || self.batch.size() / 2 >= self.limits.batch_bytes {
             self.cut();
@@ -269,7 +272,8 @@ impl Assembler {
             (_, None) => true,
         };
         if !complete && !self.passes_gaps {
-            return Ok(Step::Incomplete(table.name.clone()));
+            self.arriving.iter_mut().for_each(|arriving| arriving.ordinal -= 1);
+            return Ok(Step::Incomplete(route.table));
         }
         draft.finish().map(|()| Step::Done)
     }

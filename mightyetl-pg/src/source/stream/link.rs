@@ -66,6 +66,9 @@ impl Link {
     /// Acknowledges for the last time, and frees the slot.
     pub(in crate::source) async fn close(&mut self, durable: &Resume) {
         let closed = async {
+            if let Some(idle) = self.idle.take() {
+                idle.cancel().await;
+            }
             self.acknowledge(durable_offset(durable), false).await?;
             self.stream.take().expect("it has just been used").0.finish().await
         };

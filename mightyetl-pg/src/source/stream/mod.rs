@@ -12,7 +12,6 @@ mod route;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use mightyetl_core::{Error, Feed, Result, TableName};
 use tokio::sync::watch;
@@ -22,11 +21,11 @@ use self::history::History;
 pub(super) use self::history::{WAL, first_mark, held_timeline};
 pub(super) use self::link::Link;
 use self::pace::Pace;
-use self::route::Router;
-use super::catalog::Survey;
+use self::route::{Router, Tracked};
+use super::catalog::{Survey, qualified};
 use super::ledger::{Ledger, Stage, catch_up_lane};
 use super::session::Session;
-use super::{OnDrift, slot};
+use super::{OnDrift, drift, slot};
 use crate::Lsn;
 use crate::pgoutput::{self, Message};
 use crate::replication::Frame;
@@ -35,8 +34,6 @@ use crate::replication::Frame;
 const SUSPECT_AFTER: u32 = 8;
 /// Seconds of silence that even a server busy with one huge transaction does not explain.
 const DEAD_AFTER: u32 = 600;
-/// A transaction that is sent this long after it committed is part of a backlog.
-const BACKLOG: Duration = Duration::from_millis(50);
 
 pub(super) struct Follower<'a> {
     session: &'a Arc<Session>,
@@ -102,11 +99,15 @@ impl<'a> Follower<'a> {
     }
 
     /// Returns where the slot stands, if it has all that the targets lack.
-    pub(super) async fn check_slot(&self) -> Result<u64> {
+    pub(super) async fn check_slot(&mut self) -> Result<u64> {
         let held = self.out.durable().borrow().clone();
         let least = held.checkpoints().filter_map(|held| Some(held.get(WAL)?.offset.0)).chain(self.needed_from).min();
         let furthest = held.furthest(WAL).map_or(0, |position| position.offset.0);
-        slot::continues(self.session, slot::find(self.session, &self.slot.0).await?.as_ref(), least, furthest)
+        slot::continues(self.session, self.find_slot().await?.as_ref(), least, furthest)
+    }
+
+    async fn find_slot(&mut self) -> Result<Option<slot::Slot>> {
+        self.link.during(self.out, slot::find(self.session, &self.slot.0)).await
     }
 
     /// Waits for something else, and meanwhile keeps the server from giving up on the stream.
@@ -138,7 +139,8 @@ impl<'a> Follower<'a> {
         let mut silent_ticks = 0;
         loop {
             let goal = *until.borrow_and_update();
-            let behind = self.drain(&mut assembler, goal).await?;
+            self.drain(&mut assembler, goal).await?;
+            let behind = self.pace.behind;
             if assembler.has_reached(goal) {
                 break;
             }
@@ -156,7 +158,7 @@ impl<'a> Follower<'a> {
                     self.check_silence(silent_ticks).await?;
                 }
                 Ok(()) = until.changed() => self.link.report(self.out, true).await?,
-                read = self.pace.fill(stream, behind) => {
+                read = self.pace.fill(stream) => {
                     read?;
                     silent_ticks = 0;
                 }
@@ -177,11 +179,16 @@ impl<'a> Follower<'a> {
             CatchUp { held: held.position(&lane).map_or(from.into(), |position| position.offset), lane, at }
         });
         let from = catch_up.iter().map(|catch_up| catch_up.held.0).fold(history.start(), u64::min);
-        let replication = match self.link.idle.take() {
+        let mut replication = match self.link.idle.take() {
             Some(replication) => replication,
             None => slot::connect(self.session).await?,
         };
-        self.link.attach(replication.start(&self.slot.0, &self.session.publication, Lsn(from)).await?);
+        let nearby = pace::is_nearby(&mut replication).await?;
+        let stream = replication.start(&self.slot.0, &self.session.publication, Lsn(from)).await?;
+        if nearby {
+            pace::narrow_window(&stream);
+        }
+        self.link.attach(stream);
         // Only now is the slot ours alone, so only now is it certain where the server starts.
         let from = self.check_slot().await?.max(from);
         self.router.forget_relations();
@@ -189,42 +196,70 @@ impl<'a> Follower<'a> {
         Ok(Assembler::new(history, from, catch_up, self.out.context().limits().clone(), passes_gaps))
     }
 
-    /// Handles the frames that have arrived, up to `goal`. Returns whether the server is working through a backlog.
-    async fn drain(&mut self, assembler: &mut Assembler, goal: u64) -> Result<bool> {
-        let (mut behind, mut reply) = (self.pace.behind, false);
+    /// Handles the frames that have arrived, up to `goal`.
+    async fn drain(&mut self, assembler: &mut Assembler, goal: u64) -> Result<()> {
+        let mut reply = false;
         while !assembler.has_reached(goal) {
             match self.link.parts()?.0.next()? {
                 None => break,
                 Some(Frame::Keepalive { wal_end, reply: asked }) => {
                     assembler.pass(wal_end.0)?;
-                    (behind, reply) = (behind && assembler.in_transaction(), reply || asked);
+                    self.pace.behind &= assembler.in_transaction();
+                    reply |= asked;
                 }
                 Some(Frame::Data { lsn, sent_us, payload }) => {
                     let message = pgoutput::decode(payload).map_err(|error| error.at(lsn))?;
+                    self.pace.sent_us = sent_us;
                     if let Message::Begin { commit_time_us, .. } = message {
-                        behind = sent_us.saturating_sub(commit_time_us) > BACKLOG.as_micros() as i64;
+                        self.pace.begin(commit_time_us);
                     }
-                    loop {
-                        match assembler.accept(lsn.0, &message, &mut self.router).map_err(|error| error.at(lsn))? {
-                            Step::Done => break,
-                            Step::Describe(oid) => self.router.describe(self.session, oid).await?,
-                            Step::Incomplete(table) => return Err(incomplete(self.session, self.incomplete, table)),
-                        }
+                    if !matches!(assembler.accept(lsn.0, &message, &mut self.router)?, Step::Done) {
+                        let payload = payload.to_vec();
+                        Box::pin(self.resolve(assembler, lsn, &payload)).await?;
                     }
                 }
             }
             if assembler.has_ready() {
                 // A transaction too large for one batch is a backlog in itself.
-                behind |= assembler.in_transaction();
-                self.send(assembler, behind).await?;
+                self.pace.behind |= assembler.in_transaction();
+                self.send(assembler, self.pace.behind).await?;
             }
         }
         self.link.received = assembler.position();
         if reply {
             self.link.report(self.out, false).await?;
         }
-        self.pace.behind = behind;
-        Ok(behind)
+        Ok(())
+    }
+
+    /// Sees to what keeps a message from being accepted.
+    async fn resolve(&mut self, assembler: &mut Assembler, lsn: Lsn, payload: &[u8]) -> Result<()> {
+        let message = pgoutput::decode(payload)?;
+        loop {
+            match assembler.accept(lsn.0, &message, &mut self.router)? {
+                Step::Done => return Ok(()),
+                Step::Describe(oid) => self.link.during(self.out, self.router.describe(self.session, oid)).await?,
+                Step::Incomplete(table) => return Err(self.give_up_on(table)),
+            }
+        }
+    }
+
+    fn give_up_on(&mut self, table: usize) -> Error {
+        let Tracked { name, entry, .. } = &self.router.tables[table];
+        let cause =
+            format!("a row of {name} took a new key, and neither the log nor the targets have its large values");
+        // If it happens again before a copy has caught up, copying might never end.
+        if matches!(entry.stage, Stage::Joining { .. }) && entry.overlap_until == 0 {
+            return Error::fatal(cause).with_remedy(format!(
+                "run ALTER TABLE {} REPLICA IDENTITY FULL, and then `mightyetl copy FILE '{name}'`",
+                qualified(name)
+            ));
+        }
+        if self.session.config.on_drift() == OnDrift::Stop {
+            return drift::stop(name, &cause);
+        }
+        self.incomplete.insert(name.clone());
+        Error::transient(format!("{cause}; the table will be copied again"))
     }
 
     async fn send(&mut self, assembler: &mut Assembler, more_follows: bool) -> Result<()> {
@@ -239,22 +274,13 @@ impl<'a> Follower<'a> {
     }
 
     /// The server drops a reader that it cannot hear, so a slot that is still ours means that it is only busy.
-    async fn check_silence(&self, seconds: u32) -> Result<()> {
+    async fn check_silence(&mut self, seconds: u32) -> Result<()> {
         if seconds < SUSPECT_AFTER {
             return Ok(());
         }
-        match slot::find(self.session, &self.slot.0).await? {
+        match self.find_slot().await? {
             Some(slot) if slot.active && seconds < DEAD_AFTER => Ok(()),
             _ => Err(Error::transient(format!("the replication connection has been silent for {seconds} s"))),
         }
     }
-}
-
-fn incomplete(session: &Session, incomplete: &mut BTreeSet<TableName>, table: TableName) -> Error {
-    let cause = format!("a row of {table} took a new key, and neither the log nor the targets have its large values");
-    if session.config.on_drift() == OnDrift::Stop {
-        return super::drift::stop(&table, &cause);
-    }
-    incomplete.insert(table);
-    Error::transient(format!("{cause}; the table will be copied again"))
 }

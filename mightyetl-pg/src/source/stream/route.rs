@@ -164,6 +164,7 @@ async fn as_logged(session: &Session, relation: &Relation, column: &RelationColu
         declared_type: declared.map_or("text".into(), |declared| declared.name),
         nullable: !column.in_identity || relation.identity == b'f',
         default: None,
+        backfill: None,
         generated: None,
         readable: false,
         version: String::new(),
