@@ -95,6 +95,15 @@ impl Bench {
         case.workloads().iter().filter(move |each| self.wants(case) && chosen(each))
     }
 
+    /// Whether the JVM that a contender needs has worked long enough to have compiled its hot code. A broker that has
+    /// not takes three times the CPU, from whichever contender is running.
+    fn is_warm(&self, contender: Contender) -> bool {
+        match contender {
+            Contender::Debezium => process::cpu_seconds(self.debezium.pid()) > 45.0,
+            _ => LazyCell::get(&self.broker).is_none_or(|broker| process::cpu_seconds(broker.server.pid()) > 30.0),
+        }
+    }
+
     /// Lets the contenders take turns, and returns the medians of each, or `None` for one that is left out.
     ///
     /// Those in `warm_up` first get runs that do not count, which warm the JVMs of the broker and of Debezium.
@@ -113,7 +122,7 @@ impl Bench {
         };
         for contender in samples.iter().filter_map(|(each, _)| each.filter(|each| warm_up.contains(each))) {
             run("warm-up", contender);
-            while contender == Contender::Debezium && !contenders::debezium::is_warm(self) {
+            while !self.is_warm(contender) {
                 run("warm-up", contender);
             }
         }

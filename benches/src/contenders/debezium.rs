@@ -1,7 +1,7 @@
 //! Debezium, tuned, in a JVM that earlier runs have warmed. Unless told otherwise it delivers at least once.
 
 use crate::Bench;
-use crate::process::{Usage, cpu_seconds, peak_rss_mib};
+use crate::process::{Usage, peak_rss_mib};
 use crate::source::Source;
 
 type Properties<'a> = [(&'a str, &'a str)];
@@ -49,11 +49,6 @@ pub fn stream(bench: &Bench, source: &Source, run: &str, exactly_once: bool) {
     with_properties(source, run, &tuning, |properties| {
         bench.debezium.stream(&source.db, &bench.broker.server, properties);
     });
-}
-
-/// Whether the JVM has worked long enough to have compiled its hot code, which one small workload does not achieve.
-pub fn is_warm(bench: &Bench) -> bool {
-    cpu_seconds(bench.debezium.pid()) > 45.0
 }
 
 /// The JVM's peak, which says more about the heap that it was given than about its needs.
