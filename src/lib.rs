@@ -5,7 +5,7 @@
 //!
 //! | Feature | Adds |
 //! | --- | --- |
-//! | `postgres` (default) | `PgSource` |
+//! | `postgres` (default) | `PgSource` and `PgTarget` |
 //! | `kafka` (default) | `KafkaTarget`, and compiles librdkafka |
 //! | `kafka-ssl`, `kafka-ssl-vendored` | TLS and SCRAM for Kafka, on the system's OpenSSL or a bundled one |
 //! | `kafka-gssapi` | Kerberos for Kafka |
@@ -16,13 +16,13 @@ pub use mightyetl_core::*;
 #[cfg(feature = "kafka")]
 pub use mightyetl_kafka::{self as kafka, KafkaTarget};
 #[cfg(feature = "postgres")]
-pub use mightyetl_pg::{self as postgres, PgSource};
+pub use mightyetl_pg::{self as postgres, PgSource, PgTarget};
 
 /// The descriptor `type`s of the enabled features. An application can add its own.
 pub fn registry() -> Registry {
     let registry = Registry::new().step("outbox", Outbox::checked).target("stdout", Ok::<Stdout, _>);
     #[cfg(feature = "postgres")]
-    let registry = registry.source("postgres", Ok::<PgSource, _>);
+    let registry = registry.source("postgres", Ok::<PgSource, _>).target("postgres", Ok::<PgTarget, _>);
     #[cfg(feature = "kafka")]
     let registry = registry.target("kafka", Ok::<KafkaTarget, _>);
     registry
@@ -32,4 +32,5 @@ pub fn registry() -> Registry {
 #[cfg(all(doctest, feature = "postgres"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/memory-replica.md")]
 struct Manual;

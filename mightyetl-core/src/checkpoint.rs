@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::{Error, Result, TableName};
 
 const FORMAT_VERSION: u32 = 1;
+const LEFT_BEHIND: &str = "left-behind:";
 
 /// The name of one ordered sequence in a source: a log, a partition, a file, a range being copied.
 pub type Lane = Arc<str>;
@@ -72,6 +73,22 @@ impl Checkpoint {
     /// The position in one lane.
     pub fn get(&self, lane: &str) -> Option<&Position> {
         self.lanes.get(lane)
+    }
+
+    /// Whether a finite source has delivered everything.
+    pub fn is_finished(&self) -> bool {
+        self.finished
+    }
+
+    /// The lane that a source keeps from when it goes on without a table's changes until it has begun to copy the
+    /// table again. Meanwhile the other lanes say nothing of that table.
+    pub fn left_behind_lane(table: &TableName) -> Lane {
+        format!("{LEFT_BEHIND}{table}").into()
+    }
+
+    /// The names of the tables that have [such a lane](Self::left_behind_lane).
+    pub fn left_behind(&self) -> impl Iterator<Item = &str> {
+        self.lanes.keys().filter_map(|lane| lane.strip_prefix(LEFT_BEHIND))
     }
 
     /// Every lane with its position, by name.

@@ -50,6 +50,8 @@ pub struct Status {
     pub rows_read: u64,
     /// Rows and row changes that each target has made durable in this run, by the target's name.
     pub rows_written: BTreeMap<String, u64>,
+    /// Updates and deletes in this run that found no row in a target, by table. The target has drifted from the source.
+    pub rows_missing: BTreeMap<String, u64>,
     /// The tables that this run copies, by name.
     pub copies: BTreeMap<String, CopyProgress>,
     /// The state of the source's log, if it has one.

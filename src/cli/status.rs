@@ -83,6 +83,8 @@ impl View<'_> {
         if self.process.is_some() {
             lines.push(("rows", rows(status)));
         }
+        let drift = |(table, &rows)| ("drift", format!("{table}: {} changes found no row", HumanCount(rows)));
+        lines.extend(status.rows_missing.iter().map(drift));
         let copies = progress::lines(&status.copies);
         lines.extend(copies.iter().map(|(name, copy)| ("copy", format!("{name}: {}", progress::describe(copy)))));
         if let Some(log) = &status.log {

@@ -5,13 +5,12 @@ use std::time::{Duration, SystemTime};
 use mightyetl_core::{Error, Result};
 use secrecy::ExposeSecret;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use tokio::sync::watch;
-use tokio_postgres::{Client, SimpleQueryMessage};
+use tokio_postgres::Client;
 
 use super::Config;
 use super::selection::Selection;
-use crate::error::from_sql;
+pub(super) use crate::sql::{fingerprint, select, select_one};
 use crate::{Connection, Settings};
 
 /// How long the server waits for a sign of life before it frees the pipeline's lock and slot for a standby.
@@ -126,21 +125,6 @@ pub(super) async fn log_end(client: &Client) -> Result<u64> {
     Ok(select_one::<Place>(client, &format!("SELECT {LOG_END} AS lsn")).await?.lsn)
 }
 
-/// Runs a query in one round trip, and reads each row by its columns' names.
-pub(super) async fn select<T: DeserializeOwned>(client: &Client, query: &str) -> Result<Vec<T>> {
-    let messages = client.simple_query(&format!("SELECT to_json(q) FROM ({query}) q")).await.map_err(from_sql)?;
-    let rows = messages.iter().filter_map(|message| match message {
-        SimpleQueryMessage::Row(row) => row.get(0),
-        _ => None,
-    });
-    let unexpected = |error| Error::fatal(format!("the server's catalog has an unexpected form: {error}"));
-    rows.map(|row| serde_json::from_str(row).map_err(unexpected)).collect()
-}
-
-pub(super) async fn select_one<T: DeserializeOwned>(client: &Client, query: &str) -> Result<T> {
-    select(client, query).await?.pop().ok_or_else(|| Error::transient("the server's catalog changed while it was read"))
-}
-
 pub(super) fn now_us() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
 }
@@ -148,10 +132,4 @@ pub(super) fn now_us() -> i64 {
 /// An array literal of OIDs.
 pub(super) fn oid_array(oids: impl IntoIterator<Item = u32>) -> String {
     format!("'{{{}}}'::oid[]", oids.into_iter().map(|oid| oid.to_string()).collect::<Vec<_>>().join(","))
-}
-
-/// A hash that stays the same from release to release, as it goes into checkpoints and lock keys.
-pub(super) fn fingerprint(of: &impl serde::Serialize) -> u64 {
-    let digest = ring::digest::digest(&ring::digest::SHA256, &serde_json::to_vec(of).expect("plain data"));
-    u64::from_be_bytes(*digest.as_ref().first_chunk().expect("a digest has 32 bytes"))
 }

@@ -1,0 +1,170 @@
+//! The table `mightyetl.checkpoints`, and who may write to it.
+//!
+//! A pipeline has a head row and a row for each lane, so that a commit writes only the lanes that moved. Each row holds
+//! a [`Checkpoint`] in its versioned form.
+//!
+//! A writer holds an advisory lock for as long as its session lasts, and a newer one ends that session: merely waiting
+//! would leave it behind the row locks of a frozen process. Once it has the lock, the older writer's last commit has
+//! either landed or failed. It also signs the head row, which every commit checks, in case a session loses its lock.
+
+use std::time::Duration;
+
+use mightyetl_core::{Checkpoint, Error, Result};
+use tokio::time::{Instant, sleep};
+use tokio_postgres::error::SqlState;
+use tokio_postgres::{Client, Statement};
+
+use super::server::ask;
+use crate::error::from_sql;
+use crate::sql::fingerprint;
+
+const LANE_PREFIX: &str = "lane:";
+const TAKEOVER_PATIENCE: Duration = Duration::from_secs(10);
+
+/// What the table holds for the pipeline, once the commits under way have landed.
+pub(super) struct Checkpoints {
+    pipeline: String,
+    writer: String,
+    stored: Checkpoint,
+    save: Statement,
+}
+
+/// The part of a commit that stores its checkpoint.
+pub(super) struct Save {
+    statement: Statement,
+    pipeline: String,
+    writer: String,
+    head: String,
+    parts: Vec<String>,
+    contents: Vec<String>,
+    gone: Vec<String>,
+}
+
+impl Checkpoints {
+    /// Shuts out any older writer, and reads what it left.
+    pub(super) async fn open(client: &Client, pipeline: &str) -> Result<Self> {
+        create(client).await?;
+        take_over(client, pipeline).await?;
+        let sign = "INSERT INTO mightyetl.checkpoints (pipeline, part, checkpoint, writer)
+            VALUES ($1, '', $2, pg_backend_pid() || ' ' || clock_timestamp())
+            ON CONFLICT (pipeline, part) DO UPDATE SET writer = excluded.writer RETURNING writer";
+        let signed = client.query_one(sign, &[&pipeline, &Checkpoint::default().encode()]).await.map_err(from_sql)?;
+        let save = "WITH gone AS (DELETE FROM mightyetl.checkpoints WHERE pipeline = $1 AND part = ANY($6)),
+                moved AS (INSERT INTO mightyetl.checkpoints (pipeline, part, checkpoint)
+                    SELECT $1, * FROM unnest($4::text[], $5::text[])
+                    ON CONFLICT (pipeline, part) DO UPDATE SET checkpoint = excluded.checkpoint)
+            UPDATE mightyetl.checkpoints SET checkpoint = $3 WHERE pipeline = $1 AND part = '' AND writer = $2";
+        Ok(Self {
+            pipeline: pipeline.into(),
+            writer: signed.try_get(0).map_err(from_sql)?,
+            stored: read(client, pipeline).await?.unwrap_or_default(),
+            save: client.prepare(save).await.map_err(from_sql)?,
+        })
+    }
+
+    pub(super) fn stored(&self) -> &Checkpoint {
+        &self.stored
+    }
+
+    /// What it takes to go from the last checkpoint to `at`.
+    pub(super) fn advance(&mut self, at: &Checkpoint) -> Save {
+        let head = at.filter(|_, _| false);
+        let moved = at.lanes().filter(|&(lane, position)| self.stored.get(lane) != Some(position));
+        let (parts, contents) = moved
+            .map(|(lane, position)| {
+                let mut part = Checkpoint::default();
+                part.set(lane.clone(), Some(position.clone()));
+                (format!("{LANE_PREFIX}{lane}"), part.encode())
+            })
+            .unzip();
+        let gone = self.stored.lanes().filter(|(lane, _)| at.get(lane).is_none());
+        let gone = gone.map(|(lane, _)| format!("{LANE_PREFIX}{lane}")).collect();
+        self.stored = at.clone();
+        let (pipeline, writer) = (self.pipeline.clone(), self.writer.clone());
+        Save { statement: self.save.clone(), pipeline, writer, head: head.encode(), parts, contents, gone }
+    }
+}
+
+impl Save {
+    /// Fails if the writer has been shut out, which must then not commit.
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
+        let Self { statement, pipeline, writer, head, parts, contents, gone } = &self;
+        match client.execute(statement, &[pipeline, writer, head, parts, contents, gone]).await.map_err(from_sql)? {
+            0 => Err(Error::transient("another instance of the pipeline has taken over the target")),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(super) async fn read(client: &Client, pipeline: &str) -> Result<Option<Checkpoint>> {
+    if !exists(client).await? {
+        return Ok(None);
+    }
+    let query = "SELECT checkpoint FROM mightyetl.checkpoints WHERE pipeline = $1 ORDER BY part <> ''";
+    let rows = client.query(query, &[&pipeline]).await.map_err(from_sql)?;
+    let mut whole: Option<Checkpoint> = None;
+    for row in rows {
+        let part = Checkpoint::decode(row.try_get::<_, &str>(0).map_err(from_sql)?.as_bytes())?;
+        let whole = whole.get_or_insert_with(|| part.clone());
+        part.lanes().for_each(|(lane, position)| whole.set(lane.clone(), Some(position.clone())));
+    }
+    Ok(whole)
+}
+
+/// Returns whether there was a checkpoint. The session keeps the pipeline's lock.
+pub(super) async fn remove(client: &Client, pipeline: &str) -> Result<bool> {
+    if !exists(client).await? {
+        return Ok(false);
+    }
+    take_over(client, pipeline).await?;
+    let removed = client.execute("DELETE FROM mightyetl.checkpoints WHERE pipeline = $1", &[&pipeline]).await;
+    Ok(removed.map_err(from_sql)? > 0)
+}
+
+async fn exists(client: &Client) -> Result<bool> {
+    ask(client, "SELECT to_regclass('mightyetl.checkpoints') IS NOT NULL").await
+}
+
+async fn create(client: &Client) -> Result<()> {
+    if exists(client).await? {
+        return Ok(());
+    }
+    // IF NOT EXISTS does not hold against a concurrent creation, and asks for the privilege even if it does nothing.
+    let key = fingerprint(&"mightyetl.checkpoints") as i64;
+    client.batch_execute(&format!("SELECT pg_advisory_lock({key})")).await.map_err(from_sql)?;
+    if ask(client, "SELECT to_regnamespace('mightyetl') IS NULL").await? {
+        let created = client.batch_execute("CREATE SCHEMA mightyetl").await;
+        created.map_err(|error| from_sql(error).context("cannot create the schema mightyetl"))?;
+    }
+    let table = "CREATE TABLE IF NOT EXISTS mightyetl.checkpoints (
+            pipeline text, part text, checkpoint text NOT NULL, writer text, PRIMARY KEY (pipeline, part))
+        WITH (fillfactor = 50)";
+    client.batch_execute(table).await.map_err(from_sql)?;
+    client.batch_execute(&format!("SELECT pg_advisory_unlock({key})")).await.map_err(from_sql)
+}
+
+async fn take_over(client: &Client, pipeline: &str) -> Result<()> {
+    let key = fingerprint(&("target", pipeline)) >> 1;
+    let end_holder = format!(
+        "SELECT pg_terminate_backend(pid) FROM pg_locks
+        WHERE locktype = 'advisory' AND granted AND classid = {} AND objid = {} AND objsubid = 1
+            AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
+        key >> 32,
+        key as u32
+    );
+    let deadline = Instant::now() + TAKEOVER_PATIENCE;
+    while !ask(client, &format!("SELECT pg_try_advisory_lock({key})")).await? {
+        client.batch_execute(&end_holder).await.map_err(|error| match error.code() {
+            Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
+                Error::transient("another instance of the pipeline writes to the target, under another role")
+                    .with_remedy("stop it, or run both under one role")
+            }
+            _ => from_sql(error),
+        })?;
+        if Instant::now() > deadline {
+            return Err(Error::transient("the session of an older instance of the pipeline has not ended yet"));
+        }
+        sleep(Duration::from_millis(10)).await;
+    }
+    Ok(())
+}

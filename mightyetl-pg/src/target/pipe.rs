@@ -1,0 +1,331 @@
+//! A task that keeps the server busy with queued jobs, while the writer prepares the next ones.
+//!
+//! Statements are sent without waiting for those before them. A COMMIT is not: after a failed statement it would roll
+//! back without an error, and the next transaction would commit a checkpoint beyond the lost rows.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use futures_util::future::{BoxFuture, ready};
+use futures_util::{FutureExt, SinkExt};
+use mightyetl_core::{Context, Error, Result};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use tokio::task::JoinHandle;
+use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
+use tokio_postgres::{Client, CopyInSink};
+
+use super::checkpoints::Save;
+use super::encode::{BINARY_HEADER, BINARY_TRAILER};
+use super::failure::Failure;
+use super::plan::Plan;
+use super::statement::{Statement, Verb};
+use crate::Connection;
+use crate::error::{closed, from_sql};
+
+const QUEUE_BYTES: usize = 8 << 20;
+/// About what a job takes up besides its values.
+const JOB_OVERHEAD: usize = 512;
+const MOST_IN_FLIGHT: usize = 256;
+
+pub(super) enum Job {
+    /// SQL that needs no answer.
+    Script(&'static str),
+    /// Lines for a COPY, which stays open for as long as more of them follow.
+    Copy {
+        plan: Arc<Plan>,
+        statement: Arc<Statement>,
+        data: Bytes,
+    },
+    Call(Call),
+    /// Stores a checkpoint, commits and answers.
+    Commit(Save, oneshot::Sender<()>),
+    /// Answers once the connection is free.
+    Drain(oneshot::Sender<()>),
+}
+
+impl Job {
+    /// The table that it writes to.
+    pub(super) fn plan(&self) -> Option<&Plan> {
+        match self {
+            Self::Copy { plan, .. } | Self::Call(Call { plan, .. }) => Some(plan),
+            Self::Script(_) | Self::Commit(..) | Self::Drain(_) => None,
+        }
+    }
+}
+
+pub(super) struct Call {
+    pub(super) plan: Arc<Plan>,
+    pub(super) statement: Arc<Statement>,
+    /// Each is text, or an array of text, in binary.
+    pub(super) parameters: Vec<Option<Vec<u8>>>,
+    /// How many rows it should find.
+    pub(super) expected: u64,
+}
+
+/// The writer's end. Dropping it abandons the jobs.
+pub(super) struct Pipe {
+    jobs: mpsc::UnboundedSender<(Job, OwnedSemaphorePermit)>,
+    room: Arc<Semaphore>,
+    failure: watch::Receiver<Option<Error>>,
+    task: JoinHandle<()>,
+}
+
+impl Pipe {
+    pub(super) fn start(connection: Arc<Connection>, pipeline: Context) -> Self {
+        let ((jobs, queue), (failed, failure)) = (mpsc::unbounded_channel(), watch::channel(None));
+        let task = tokio::spawn(async move {
+            let client: &Client = &connection;
+            let runner = Runner { client, pipeline, in_flight: VecDeque::new(), copy: None, missing: BTreeMap::new() };
+            if let Err(failure) = runner.run(queue).await {
+                failed.send_replace(Some(failure.explain(client).await));
+            }
+        });
+        Self { jobs, room: Arc::new(Semaphore::new(QUEUE_BYTES)), failure, task }
+    }
+
+    /// Queues a job, waiting for room. Fails if an earlier one has.
+    pub(super) async fn send(&self, job: Job) -> Result<()> {
+        let size = match &job {
+            Job::Copy { data, .. } => data.len(),
+            Job::Call(call) => call.parameters.iter().flatten().map(Vec::len).sum(),
+            Job::Script(_) | Job::Commit(..) | Job::Drain(_) => 0,
+        };
+        let share = (size + JOB_OVERHEAD).min(QUEUE_BYTES) as u32;
+        let share = self.room.clone().acquire_many_owned(share).await.expect("the semaphore is never closed");
+        match self.jobs.send((job, share)) {
+            Ok(()) => Ok(()),
+            Err(_) => Err(failure(self.failure.clone()).await),
+        }
+    }
+
+    /// Queues a job that answers, and returns the wait for that.
+    pub(super) async fn request<J: FnOnce(oneshot::Sender<()>) -> Job>(
+        &self,
+        job: J,
+    ) -> Result<BoxFuture<'static, Result<()>>> {
+        let ((answer, answered), failed) = (oneshot::channel(), self.failure.clone());
+        self.send(job(answer)).await?;
+        Ok(Box::pin(async move {
+            match answered.await {
+                Ok(()) => Ok(()),
+                Err(_) => Err(failure(failed).await),
+            }
+        }))
+    }
+}
+
+impl Drop for Pipe {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn failure(mut failure: watch::Receiver<Option<Error>>) -> Error {
+    failure.wait_for(Option::is_some).await.ok().and_then(|error| error.clone()).unwrap_or_else(closed)
+}
+
+/// The table, and how many of its rows a statement did not find, if any.
+type Answer = Result<Option<(Arc<Plan>, u64)>, Failure>;
+
+struct Runner<'c> {
+    client: &'c Client,
+    pipeline: Context,
+    /// The requests that were sent, oldest first.
+    in_flight: VecDeque<BoxFuture<'c, Answer>>,
+    copy: Option<OpenCopy>,
+    /// By table, in this transaction.
+    missing: BTreeMap<String, u64>,
+}
+
+struct OpenCopy {
+    plan: Arc<Plan>,
+    statement: Arc<Statement>,
+    sink: Pin<Box<CopyInSink<Bytes>>>,
+}
+
+impl<'c> Runner<'c> {
+    async fn run(mut self, mut queue: mpsc::UnboundedReceiver<(Job, OwnedSemaphorePermit)>) -> Result<(), Failure> {
+        loop {
+            let waiting = self.in_flight.len();
+            tokio::select! {
+                biased;
+                answered = self.oldest(), if waiting > 0 => answered?,
+                job = queue.recv(), if waiting < MOST_IN_FLIGHT => match job {
+                    Some((job, share)) => self.start(job, share).await?,
+                    None => return Ok(()),
+                },
+            }
+        }
+    }
+
+    async fn start(&mut self, job: Job, share: OwnedSemaphorePermit) -> Result<(), Failure> {
+        let client = self.client;
+        if let Job::Copy { plan, statement, data } = job {
+            return self.copy(plan, statement, data).await;
+        }
+        self.end_copy().await?;
+        match job {
+            Job::Copy { .. } => {}
+            Job::Script(sql) => {
+                self.send(async move { Ok(client.batch_execute(sql).await.map(|()| None).map_err(from_sql)?) })
+            }
+            Job::Call(call) => {
+                // Behind statements that read the whole table, the socket would stay full until tcp_user_timeout.
+                if !call.plan.indexed && call.statement.shape.verb != Verb::Insert {
+                    self.settle().await?;
+                }
+                // A statement on arrays is planned anew, since a table may outgrow a plan inside one transaction.
+                let prepared = match call.statement.shape.many {
+                    true => None,
+                    false => Some(self.prepare(&call.plan, &call.statement, call.parameters.len()).await?),
+                };
+                self.send(async move {
+                    let _share = share;
+                    match execute(client, &call, prepared).await {
+                        Ok(found) => Ok((found < call.expected).then(|| (call.plan, call.expected - found))),
+                        Err(error) => Err(Failure::Call(error, call)),
+                    }
+                });
+            }
+            Job::Commit(save, answer) => {
+                self.send(async move { Ok(save.run(client).await.map(|()| None)?) });
+                self.settle().await?;
+                client.batch_execute("COMMIT").await.map_err(Failure::Commit)?;
+                self.report_missing();
+                _ = answer.send(());
+            }
+            Job::Drain(answer) => {
+                self.settle().await?;
+                _ = answer.send(());
+            }
+        }
+        Ok(())
+    }
+
+    /// The client queues a request when it is first polled, so doing that here fixes their order.
+    fn send(&mut self, request: impl Future<Output = Answer> + Send + 'c) {
+        let mut request = request.boxed();
+        self.in_flight.push_back((&mut request).now_or_never().map_or(request, |answer| ready(answer).boxed()));
+    }
+
+    /// Takes the oldest answer. It can be cancelled.
+    async fn oldest(&mut self) -> Result<(), Failure> {
+        let Some(request) = self.in_flight.front_mut() else { return Ok(()) };
+        if let Some((plan, rows)) = request.await? {
+            *self.missing.entry(plan.name.to_string()).or_default() += rows;
+        }
+        self.in_flight.pop_front();
+        Ok(())
+    }
+
+    async fn settle(&mut self) -> Result<(), Failure> {
+        while !self.in_flight.is_empty() {
+            self.oldest().await?;
+        }
+        Ok(())
+    }
+
+    async fn prepare(
+        &mut self,
+        plan: &Arc<Plan>,
+        statement: &Statement,
+        parameters: usize,
+    ) -> Result<tokio_postgres::Statement, Failure> {
+        if let Some(prepared) = statement.prepared.get() {
+            return Ok(prepared.clone());
+        }
+        self.settle().await?;
+        let prepared = self.client.prepare_typed(&statement.text, &vec![Type::TEXT; parameters]).await;
+        let prepared = prepared.map_err(|error| Failure::Table(error, plan.clone()))?;
+        Ok(statement.prepared.get_or_init(|| prepared).clone())
+    }
+
+    async fn copy(&mut self, plan: Arc<Plan>, statement: Arc<Statement>, data: Bytes) -> Result<(), Failure> {
+        let failed = |error| Failure::Table(error, plan.clone());
+        let mut open = match self.copy.take_if(|open| Arc::ptr_eq(&open.statement, &statement)) {
+            Some(open) => open,
+            None => {
+                self.end_copy().await?;
+                self.settle().await?;
+                let prepared = self.prepare(&plan, &statement, 0).await?;
+                let mut sink = Box::pin(self.client.copy_in(&prepared).await.map_err(failed)?);
+                if statement.shape.verb == (Verb::Copy { binary: true }) {
+                    sink.feed(Bytes::from_static(BINARY_HEADER)).await.map_err(failed)?;
+                }
+                OpenCopy { plan: plan.clone(), statement, sink }
+            }
+        };
+        open.sink.feed(data).await.map_err(failed)?;
+        self.copy = Some(open);
+        Ok(())
+    }
+
+    async fn end_copy(&mut self) -> Result<(), Failure> {
+        let Some(OpenCopy { plan, statement, mut sink }) = self.copy.take() else { return Ok(()) };
+        let failed = |error| Failure::Table(error, plan.clone());
+        if statement.shape.verb == (Verb::Copy { binary: true }) {
+            sink.feed(Bytes::from_static(BINARY_TRAILER)).await.map_err(failed)?;
+        }
+        sink.as_mut().finish().await.map(drop).map_err(failed)
+    }
+
+    fn report_missing(&mut self) {
+        for (table, rows) in std::mem::take(&mut self.missing) {
+            let mut total = 0;
+            self.pipeline.report(|status| {
+                let count = status.rows_missing.entry(table.clone()).or_default();
+                *count += rows;
+                total = *count;
+            });
+            // At the first, and then whenever the count has doubled.
+            if (total - rows).checked_ilog2() != total.checked_ilog2() {
+                tracing::warn!(
+                    pipeline = self.pipeline.name(),
+                    "{total} updates or deletes found no row in {table}: the target has drifted from the source; \
+                     `mightyetl verify FILE --repair` mends it"
+                );
+            }
+        }
+    }
+}
+
+async fn execute(
+    client: &Client,
+    call: &Call,
+    prepared: Option<tokio_postgres::Statement>,
+) -> Result<u64, tokio_postgres::Error> {
+    let parameters: Vec<_> = call.parameters.iter().map(|bytes| Encoded(bytes.as_deref())).collect();
+    match prepared {
+        Some(prepared) => client.execute_raw(&prepared, parameters).await,
+        None => {
+            let typed: Vec<_> = parameters.iter().map(|it| (it as &(dyn ToSql + Sync), Type::TEXT_ARRAY)).collect();
+            client.execute_typed(&call.statement.text, &typed).await
+        }
+    }
+}
+
+/// A parameter that is already in its binary form.
+pub(super) struct Encoded<'a>(pub(super) Option<&'a [u8]>);
+
+/// The client logs its parameters.
+impl fmt::Debug for Encoded<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
+
+impl ToSql for Encoded<'_> {
+    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+        out.extend_from_slice(self.0.unwrap_or_default());
+        Ok(if self.0.is_some() { IsNull::No } else { IsNull::Yes })
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
+}

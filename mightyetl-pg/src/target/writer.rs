@@ -1,0 +1,333 @@
+//! One session's writing: holds rows back until there are enough of them, and makes way for them in the target.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use mightyetl_core::{Batch, Change, Checkpoint, Context, Durable, Error, Op, Result, Table, TableName};
+
+use super::checkpoints::Checkpoints;
+use super::pipe::{Job, Pipe};
+use super::plan::Plan;
+use super::schema::Tables;
+use super::server::{self, Server, ask};
+use super::{ExistingRows, PgTarget, apply};
+use crate::Connection;
+use crate::error::from_sql;
+
+/// The more changes are held, the more of them collapse, and the closer their keys are.
+const MOST_HELD: usize = 16 << 20;
+/// Inserts gain nothing from waiting.
+const MOST_INSERTS_HELD: usize = 1 << 20;
+
+/// The users' triggers and checks may count on the database's own search path. A prepared statement would keep the
+/// scan that it chose while its table was empty.
+const FOR_ROWS: &str = "SET LOCAL search_path TO DEFAULT; SET LOCAL enable_seqscan = off; SET CONSTRAINTS ALL DEFERRED";
+const FOR_TABLES: &str = "SET LOCAL search_path = pg_catalog; SET LOCAL enable_seqscan TO DEFAULT";
+/// A table with checks pending cannot be emptied or altered. Those that do not pass yet stay pending.
+const RUN_PENDING_CHECKS: &str =
+    "DO 'BEGIN SET CONSTRAINTS ALL IMMEDIATE; EXCEPTION WHEN integrity_constraint_violation THEN NULL; END'";
+
+/// What the open transaction is set up for.
+#[derive(Clone, Copy, PartialEq)]
+enum Work {
+    /// The pipe has the connection.
+    Rows,
+    /// The writer has it.
+    Tables,
+}
+
+/// A table that rows can be written to.
+struct Open {
+    plan: Arc<Plan>,
+    /// Whether it has been given its key.
+    keyed: bool,
+    /// Whether the rows that it had have been dealt with.
+    admitted: bool,
+}
+
+pub(super) struct Writer {
+    pipe: Pipe,
+    connection: Arc<Connection>,
+    pipeline: Context,
+    server: Server,
+    existing_rows: ExistingRows,
+    checkpoints: Checkpoints,
+    tables: Tables,
+    open: HashMap<TableName, Open>,
+    /// `None` outside a transaction.
+    work: Option<Work>,
+    checks_pending: bool,
+    /// Batches, each with the place from which its rows are yet to be applied. Their tables are open.
+    held: Vec<(Batch, usize)>,
+    held_bytes: usize,
+    holds_only_inserts: bool,
+}
+
+impl Writer {
+    pub(super) async fn open(target: &PgTarget, pipeline: &Context) -> Result<(Self, Checkpoint)> {
+        let connection = Arc::new(target.connect().await?);
+        let server = Server::inspect(&connection, pipeline).await?;
+        server::configure(&connection).await?;
+        let checkpoints = Checkpoints::open(&connection, pipeline.name()).await?;
+        let tables = Tables::open(&connection, pipeline, target.schema_changes).await?;
+        let held = checkpoints.stored().clone();
+        let writer = Self {
+            pipe: Pipe::start(connection.clone(), pipeline.clone()),
+            connection,
+            pipeline: pipeline.clone(),
+            server,
+            existing_rows: target.existing_rows,
+            checkpoints,
+            tables,
+            open: HashMap::new(),
+            work: None,
+            checks_pending: false,
+            held: Vec::new(),
+            held_bytes: 0,
+            holds_only_inserts: true,
+        };
+        Ok((writer, held))
+    }
+
+    pub(super) async fn write(&mut self, batch: &Batch) -> Result<()> {
+        let changes: Vec<_> = batch.iter().collect();
+        // The rows from `start` up to `next` can be applied as they are.
+        let (mut start, mut next) = (0, 0);
+        for run in changes.chunk_by(is_alike) {
+            let (op, table, end) = (run[0].op(), run[0].table(), next + run.len());
+            if is_row(op) && !self.is_open_for(op, table) {
+                self.flush(&changes[start..next]).await?;
+                self.open_for(op, table).await?;
+                start = next;
+            } else if op == Op::Truncate || op.is_notice() {
+                self.flush(&changes[start..next]).await?;
+                self.change_tables(run).await?;
+                start = end;
+            }
+            self.holds_only_inserts &= !matches!(op, Op::Update | Op::Delete);
+            next = end;
+        }
+        self.held_bytes += batch.size();
+        if self.held_bytes >= if self.holds_only_inserts { MOST_INSERTS_HELD } else { MOST_HELD } {
+            self.flush(&changes[start..]).await?;
+        } else if start < changes.len() {
+            self.held.push((batch.clone(), start));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn commit(&mut self, at: &Checkpoint) -> Result<Durable> {
+        self.flush(&[]).await?;
+        if at.is_finished() {
+            self.turn_to(Work::Tables).await?;
+            self.tables.finish(&self.connection).await?;
+            self.open.clear();
+        }
+        self.turn_to(Work::Rows).await?;
+        let save = self.checkpoints.advance(at);
+        (self.work, self.checks_pending) = (None, false);
+        Ok(Durable::after(self.pipe.request(|answer| Job::Commit(save, answer)).await?))
+    }
+
+    /// Queues the rows that are held, and then those among `more`.
+    async fn flush(&mut self, more: &[Change<'_>]) -> Result<()> {
+        let held = self.held.iter().flat_map(|(batch, start)| batch.iter().skip(*start));
+        let rows: Vec<_> = held.chain(more.iter().copied()).filter(|change| is_row(change.op())).collect();
+        let jobs = apply::jobs(&rows, |name| &self.open[name].plan)?;
+        self.held.clear();
+        (self.held_bytes, self.holds_only_inserts) = (0, true);
+        for job in jobs {
+            self.turn_to(Work::Rows).await?;
+            self.checks_pending |= job.plan().is_some_and(|plan| plan.triggered);
+            self.pipe.send(job).await?;
+        }
+        Ok(())
+    }
+
+    async fn turn_to(&mut self, work: Work) -> Result<()> {
+        match self.work.replace(work) {
+            Some(earlier) if earlier == work => return Ok(()),
+            Some(_) => {}
+            None => self.pipe.send(Job::Script("BEGIN")).await?,
+        }
+        if work == Work::Rows {
+            return self.pipe.send(Job::Script(FOR_ROWS)).await;
+        }
+        if self.checks_pending {
+            self.pipe.send(Job::Script(RUN_PENDING_CHECKS)).await?;
+        }
+        self.pipe.send(Job::Script(FOR_TABLES)).await?;
+        self.pipe.request(Job::Drain).await?.await
+    }
+
+    fn needs_key(&self, op: Op) -> bool {
+        op != Op::Read || self.existing_rows == ExistingRows::Upsert
+    }
+
+    fn is_open_for(&self, op: Op, table: &Arc<Table>) -> bool {
+        self.open.get(&table.name).is_some_and(|open| {
+            open.plan.is_for(table) && (open.keyed || !self.needs_key(op)) && (open.admitted || op != Op::Read)
+        })
+    }
+
+    async fn open_for(&mut self, op: Op, table: &Arc<Table>) -> Result<()> {
+        self.prepare(table).await?;
+        let keyed = self.needs_key(op);
+        if keyed {
+            self.tables.ensure_key(&self.connection, table).await?;
+        }
+        let plan = Arc::new(self.plan(table).await?);
+        let admitted = op == Op::Read || self.is_copied(table);
+        if admitted {
+            self.admit(&plan).await?;
+        }
+        self.open.insert(table.name.clone(), Open { plan, keyed, admitted });
+        Ok(())
+    }
+
+    /// Takes the connection, and brings the target's table up to this definition.
+    async fn prepare(&mut self, table: &Arc<Table>) -> Result<()> {
+        self.turn_to(Work::Tables).await?;
+        self.server.refuse_source(&self.pipeline, &table.name)?;
+        self.open.remove(&table.name);
+        if !self.tables.is_current(table) {
+            self.tables.prepare(&self.connection, table).await?;
+        }
+        Ok(())
+    }
+
+    async fn plan(&self, table: &Arc<Table>) -> Result<Plan> {
+        Plan::load(&self.connection, &self.server, table, self.existing_rows == ExistingRows::Upsert).await
+    }
+
+    /// The copy of an empty table sends no row that would tell.
+    fn is_copied(&self, table: &Table) -> bool {
+        let mut copied = false;
+        self.pipeline.report(|status| copied = status.copies.contains_key(&table.name.to_string()));
+        copied
+    }
+
+    async fn change_tables(&mut self, changes: &[Change<'_>]) -> Result<()> {
+        self.turn_to(Work::Tables).await?;
+        if changes[0].op() == Op::Truncate {
+            return self.truncate(changes).await;
+        }
+        for change in changes {
+            let table = change.table();
+            self.server.refuse_source(&self.pipeline, &table.name)?;
+            self.open.remove(&table.name);
+            match change.op() {
+                Op::Schema => self.tables.prepare(&self.connection, table).await?,
+                Op::Drop => self.tables.dropped(&self.connection, &table.name).await?,
+                _ => {
+                    self.prepare(table).await?;
+                    if !self.tables.is_loaded(&table.name) && self.is_copied(table) {
+                        self.admit(&self.plan(table).await?).await?;
+                    }
+                    self.tables.ready(&self.connection, table).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a table has rows that are not the pipeline's. One that is loaded has none: it was empty, or emptied.
+    async fn is_shared(&self, plan: &Plan) -> Result<bool> {
+        if self.tables.is_loaded(&plan.table.name) {
+            return Ok(false);
+        }
+        let has_rows = ask(&self.connection, &format!("SELECT EXISTS (SELECT FROM {})", plan.only)).await;
+        has_rows.map_err(|error| error.in_table(&plan.name))
+    }
+
+    /// Deals with the rows that a table has before it is filled.
+    async fn admit(&mut self, plan: &Plan) -> Result<()> {
+        if self.is_shared(plan).await? {
+            match self.existing_rows {
+                ExistingRows::Refuse => return Err(has_rows(plan)),
+                ExistingRows::Upsert if plan.key.is_empty() => {
+                    return Err(Error::fatal("rows cannot be upserted into a table without a key")
+                        .in_table(&plan.name)
+                        .with_remedy("give it a primary key, or set `existing_rows` to append or replace"));
+                }
+                ExistingRows::Append | ExistingRows::Upsert => return Ok(()),
+                ExistingRows::Replace => self.empty(std::slice::from_ref(plan), true).await?,
+            }
+        }
+        self.set_loaded(plan).await
+    }
+
+    async fn set_loaded(&mut self, plan: &Plan) -> Result<()> {
+        match self.tables.is_loaded(&plan.table.name) {
+            true => Ok(()),
+            false => self.tables.set_loaded(&self.connection, &plan.table.name).await,
+        }
+    }
+
+    async fn truncate(&mut self, changes: &[Change<'_>]) -> Result<()> {
+        let starts_copy = changes[0].transaction().id.is_none();
+        let mut plans = Vec::new();
+        for change in changes {
+            self.prepare(change.table()).await?;
+            let plan = self.plan(change.table()).await?;
+            // Nobody emptied the source's table, so this is no leave to remove someone else's rows.
+            if starts_copy && self.existing_rows != ExistingRows::Replace && self.is_shared(&plan).await? {
+                match self.existing_rows {
+                    ExistingRows::Upsert => continue,
+                    ExistingRows::Append => {
+                        return Err(Error::fatal(
+                            "a copy starts over, and its earlier rows cannot be told from the others",
+                        )
+                        .in_table(&plan.name)
+                        .with_remedy("empty the table, or set `existing_rows` to upsert or replace"));
+                    }
+                    _ => return Err(has_rows(&plan)),
+                }
+            }
+            plans.push(plan);
+        }
+        self.empty(&plans, starts_copy).await?;
+        for plan in &plans {
+            self.set_loaded(plan).await?;
+            if starts_copy {
+                self.tables.emptied(&self.connection, &plan.table).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Empties tables in one statement, as their foreign keys demand, and never any other table.
+    async fn empty(&self, plans: &[Plan], to_refill: bool) -> Result<()> {
+        let Some(first) = plans.first() else { return Ok(()) };
+        let names = plans.iter().map(|plan| plan.only.as_str());
+        // The rows that others refer to will be back, and DELETE lets them go as long as no foreign key acts.
+        let sql = match to_refill && plans.iter().any(|it| it.referenced) && !plans.iter().any(|it| it.triggered) {
+            true => names.map(|name| format!("DELETE FROM {name};")).collect(),
+            false => format!("TRUNCATE {}", names.collect::<Vec<_>>().join(", ")),
+        };
+        self.connection.batch_execute(&sql).await.map_err(|error| {
+            let referenced = error.code() == Some(&tokio_postgres::error::SqlState::FEATURE_NOT_SUPPORTED);
+            let error = from_sql(error).in_table(&first.name);
+            if referenced { error.with_remedy("drop that foreign key in the target, and run again") } else { error }
+        })
+    }
+}
+
+fn has_rows(plan: &Plan) -> Error {
+    Error::fatal("the target's table already has rows")
+        .in_table(&plan.name)
+        .with_remedy("empty it, or set `existing_rows` to append, upsert or replace")
+}
+
+fn is_row(op: Op) -> bool {
+    matches!(op, Op::Read | Op::Insert | Op::Update | Op::Delete)
+}
+
+/// Whether two changes call for the same preparation.
+fn is_alike(a: &Change<'_>, b: &Change<'_>) -> bool {
+    a.op() == b.op()
+        && match a.op() {
+            Op::Truncate => a.transaction().id.is_some() == b.transaction().id.is_some(),
+            _ => Arc::ptr_eq(a.table(), b.table()),
+        }
+}
