@@ -4,6 +4,7 @@ use std::pin::Pin;
 
 use async_trait::async_trait;
 
+use crate::proof::TargetProof;
 use crate::{Batch, Change, Checkpoint, Context, Error, Result};
 
 /// Where a target's position is kept.
@@ -13,6 +14,9 @@ pub enum Holds {
     Checkpoint(Checkpoint),
     /// In the pipeline's state folder, saved after each commit. A crash between the two repeats changes.
     StateFolder,
+    /// In this process, with the data. Each run of the process starts afresh and needs every row again, so no other
+    /// target of the pipeline may keep a position.
+    InMemory(Checkpoint),
     /// Nowhere. Each run of the process starts afresh, or from where the other targets are.
     NoPosition,
 }
@@ -60,6 +64,13 @@ pub trait Target: Send + Sync + 'static {
     /// since the last commit.
     async fn commit(&mut self, at: &Checkpoint) -> Result<Durable>;
 
+    /// Hears that the writes so far are whole source transactions and reach `at`, even while a commit is pending.
+    ///
+    /// It is for a target that shows changes before they are durable. The source is told nothing.
+    async fn reached(&mut self, _at: &Checkpoint) -> Result<()> {
+        Ok(())
+    }
+
     /// Names it in the status and in the state folder.
     fn name(&self) -> &str {
         "target"
@@ -80,6 +91,11 @@ pub trait Target: Send + Sync + 'static {
 
     /// Reads the checkpoint that the target itself keeps, without disturbing a writer.
     async fn peek(&self, _pipeline: &Context) -> Result<Option<Checkpoint>> {
+        Ok(None)
+    }
+
+    /// Connects so that its rows can be compared with the source's, if they can be read back.
+    async fn proof(&self, _pipeline: &Context) -> Result<Option<Box<dyn TargetProof>>> {
         Ok(None)
     }
 

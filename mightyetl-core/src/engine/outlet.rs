@@ -12,17 +12,23 @@ pub(crate) struct Outlet {
     /// Where its checkpoint is if the state folder keeps it.
     pub(crate) state_path: PathBuf,
     pub(super) state_file: Option<StateFile>,
+    /// Whether its checkpoint ends with the process.
+    pub(super) in_memory: bool,
 }
 
 impl Outlet {
     pub(crate) fn new(target: Box<dyn Target>, name: String, state_path: PathBuf) -> Self {
-        Self { target, name, state_path, state_file: None }
+        Self { target, name, state_path, state_file: None, in_memory: false }
     }
 
     /// Opens the target and returns its checkpoint, or `None` if it keeps no position.
     pub(super) async fn open(&mut self, context: &Context) -> Result<Option<Checkpoint>> {
         match self.target.open(context).await? {
             Holds::Checkpoint(checkpoint) => Ok(Some(checkpoint)),
+            Holds::InMemory(checkpoint) => {
+                self.in_memory = true;
+                Ok(Some(checkpoint))
+            }
             Holds::NoPosition => Ok(None),
             Holds::StateFolder => {
                 self.state_file = Some(StateFile::lock(self.state_path.clone()).await?);

@@ -132,6 +132,9 @@ impl Writer<'_> {
         if batch.mid_transaction {
             self.open_transactions.push(batch.lane().clone());
         }
+        if self.changed && self.open_transactions.is_empty() {
+            self.target.reached(&self.checkpoint).await?;
+        }
         Ok(())
     }
 

@@ -118,6 +118,10 @@ impl<T: Target> Target for Faulty<T> {
         }))
     }
 
+    async fn reached(&mut self, at: &Checkpoint) -> Result<()> {
+        self.target.reached(at).await
+    }
+
     fn name(&self) -> &str {
         self.target.name()
     }
