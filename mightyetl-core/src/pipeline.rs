@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use crate::engine::{Engine, Outlet};
+use crate::proof::{self, Cutover, Verification};
 use crate::{Context, Error, Handle, Limits, LogStatus, Result, Resume, Source, Target, Transform};
 
 /// How a run ended.
@@ -59,6 +60,7 @@ impl Pipeline {
 
     pub(crate) fn transform_boxed(mut self, step: Box<dyn Transform>) -> Self {
         self.transforms.push(step.into());
+        self.context.has_steps = true;
         self
     }
 
@@ -153,6 +155,29 @@ impl Pipeline {
     /// The request reaches this pipeline wherever it runs, or waits for its next run.
     pub async fn copy_again(&self, table: &str) -> Result<()> {
         self.source.copy_again(&self.context, table).await
+    }
+
+    /// Compares each target that can be read back with the source, while writes and the pipeline go on.
+    ///
+    /// Lag is never taken for a difference. To tell the two apart it may need the pipeline to be running, in this
+    /// process or another. It fails for a pipeline with steps.
+    pub async fn verify(&self) -> Result<Verification> {
+        self.validate()?;
+        proof::verify(&self.context, self.source.as_ref(), &self.transforms, &self.outlets, false).await
+    }
+
+    /// [Verifies](Self::verify), makes the rows that differ equal to the source's, and verifies those again.
+    pub async fn repair(&self) -> Result<Verification> {
+        self.validate()?;
+        proof::verify(&self.context, self.source.as_ref(), &self.transforms, &self.outlets, true).await
+    }
+
+    /// Readies the targets to take over from a source whose writes have stopped, and says whether they can.
+    ///
+    /// It runs until caught up, or waits for the instance that is running. It then adds the constraints that the
+    /// targets lack, sets their sequences, and verifies.
+    pub async fn cutover(self) -> Result<Cutover> {
+        Box::pin(proof::cutover(self.into_engine(watch::Sender::new(false))?)).await
     }
 
     /// Removes what the pipeline made in its source, and its checkpoints, and says in a line each what it did.

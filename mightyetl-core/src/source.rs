@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use crate::proof::SourceProof;
 use crate::{Context, Error, Feed, LogStatus, Result, Resume, Table};
 
 /// What a source says of itself.
@@ -55,6 +56,11 @@ pub trait Source: Send + Sync + 'static {
     /// Asks the pipeline, which may be running in another process, to copy one table again.
     async fn copy_again(&self, _pipeline: &Context, _table: &str) -> Result<()> {
         Err(Error::config("this source cannot copy a single table again"))
+    }
+
+    /// Connects so that its rows can be compared with a target's, if they can.
+    async fn proof(&self, _pipeline: &Context) -> Result<Option<Box<dyn SourceProof>>> {
+        Ok(None)
     }
 
     /// Removes what the pipeline made in the source, and says in a line each what it removed or left.

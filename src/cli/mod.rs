@@ -2,6 +2,7 @@
 
 mod console;
 mod progress;
+mod proof;
 mod run;
 mod status;
 mod status_file;
@@ -49,11 +50,21 @@ enum Command {
         /// The table, such as public.orders
         table: String,
     },
+    /// Compare the targets with the source while writes go on, and name the keys that differ
+    Verify {
+        #[command(flatten)]
+        descriptor: Descriptor,
+        /// Make the rows that differ equal to the source's
+        #[arg(long)]
+        repair: bool,
+    },
+    /// Once writes have stopped: drain, set sequences, add constraints, verify, and say whether to switch
+    Cutover(Descriptor),
     /// Remove the slot, publication and checkpoints that the pipeline made, and no data
     Drop(Descriptor),
 }
 
-const AFTER_HELP: &str = "Exit status: 0 done, 1 failed, 2 bad usage or descriptor.
+const AFTER_HELP: &str = "Exit status: 0 done, 1 failed or differences found, 2 bad usage or descriptor.
 Logs go to standard error. MIGHTYETL_LOG sets their level: off, error, warn, info, debug or trace.";
 
 #[derive(Args)]
@@ -68,6 +79,8 @@ impl Command {
         | Self::Check(descriptor)
         | Self::Status { descriptor, .. }
         | Self::Copy { descriptor, .. }
+        | Self::Verify { descriptor, .. }
+        | Self::Cutover(descriptor)
         | Self::Drop(descriptor)) = self;
         &descriptor.file
     }
@@ -90,6 +103,8 @@ impl Command {
                     "{table} will be copied again: now if the pipeline is running, else in its next run"
                 ))
             }),
+            Self::Verify { repair, .. } => proof::verify(&load()?, *repair, console).await,
+            Self::Cutover(_) => proof::cutover(load()?, console).await,
             Self::Drop(_) => remove(&load()?).await,
         };
         done.map_err(|error| vec![error])

@@ -92,7 +92,26 @@ async fn connect(session: &Session) -> Result<(Connection, i64)> {
         ),
     };
     answered(async { connection.batch_execute(&lease).await.map_err(from_sql) }).await?;
-    Ok((connection, fingerprint(&("mightyetl", &session.slot)) as i64))
+    Ok((connection, key(session) as i64))
+}
+
+fn key(session: &Session) -> u64 {
+    fingerprint(&("mightyetl", &session.slot))
+}
+
+/// Whether an instance is active. Trying the lock to find out would turn one away.
+pub(super) async fn is_held(session: &Session) -> Result<bool> {
+    #[derive(Deserialize)]
+    struct Found {
+        held: bool,
+    }
+    let (high, low) = (key(session) >> 32, key(session) as u32);
+    let query = format!(
+        "SELECT count(*) > 0 AS held FROM pg_locks l JOIN pg_database d ON d.oid = l.database
+        WHERE locktype = 'advisory' AND granted AND datname = current_database()
+            AND (classid::int8, objid::int8, objsubid) = ({high}, {low}, 1)"
+    );
+    Ok(select_one::<Found>(&session.sql, &query).await?.held)
 }
 
 async fn try_lock(connection: &Connection, key: i64) -> Result<bool> {
