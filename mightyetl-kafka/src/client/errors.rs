@@ -1,6 +1,6 @@
 //! Hears what librdkafka says in the background, and sorts its errors by what happens next.
 
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use mightyetl_core::{Error, Result};
 use rdkafka::config::RDKafkaLogLevel;
@@ -8,6 +8,8 @@ use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 use rdkafka::{ClientContext, Message, Offset};
+
+use crate::format::Records;
 
 /// The context of every client. It hears something only while its client is polled.
 #[derive(Default)]
@@ -80,9 +82,10 @@ impl ClientContext for Observer {
 }
 
 impl ProducerContext for Observer {
-    type DeliveryOpaque = ();
+    /// The buffer that a record's value is in.
+    type DeliveryOpaque = Arc<Records>;
 
-    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
+    fn delivery(&self, result: &DeliveryResult<'_>, _: Arc<Records>) {
         let doing = |topic| format!("cannot write to the Kafka topic {topic}");
         match result {
             // When a batch fails and the next succeeds, librdkafka reports both as delivered, the first without

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod errors;
+mod lend;
 mod properties;
 
 use mightyetl_core::{Error, Result};
@@ -10,6 +11,7 @@ use tokio::sync::oneshot;
 
 pub(crate) use self::cluster::{Cluster, Layout, Topic, clash_key};
 pub(crate) use self::errors::Observer;
+pub(crate) use self::lend::lend;
 pub(crate) use self::properties::Properties;
 
 /// How to reach a cluster.

@@ -56,13 +56,10 @@ impl Json for Vec<u8> {
 
     #[inline]
     fn string(&mut self, text: &str) {
-        // Without an early exit, this is a few vector instructions for every 16 bytes.
-        let found =
-            text.bytes().fold(0, |found, byte| found | u8::from(is_quoting(byte)) | u8::from(is_rare(byte)) << 1);
         self.push(b'"');
-        match found {
+        match classes(text.as_bytes()) {
             0 => self.raw(text),
-            1 => escape_quoting(text.as_bytes(), self),
+            QUOTING => escape_quoting(text.as_bytes(), self),
             _ => escape_all(text, self),
         }
         self.push(b'"');
@@ -83,15 +80,36 @@ impl Json for Vec<u8> {
     }
 }
 
-#[inline]
-fn is_quoting(byte: u8) -> bool {
-    (byte == b'"') | (byte == b'\\')
+/// A quote or a backslash.
+const QUOTING: u8 = 1;
+/// A control character, or the start of a character of four bytes.
+const RARE: u8 = 2;
+
+const fn class(byte: u8) -> u8 {
+    (((byte == b'"') | (byte == b'\\')) as u8 * QUOTING) | ((byte.wrapping_sub(0x20) >= 0xd0) as u8 * RARE)
 }
 
-/// A control character, or the start of a character of four bytes.
+static CLASSES: [u8; 256] = {
+    let (mut classes, mut byte) = ([0; 256], 0);
+    while byte < 256 {
+        classes[byte] = class(byte as u8);
+        byte += 1;
+    }
+    classes
+};
+
+/// The classes of all bytes, or-ed together.
 #[inline]
-fn is_rare(byte: u8) -> bool {
-    !(0x20..0xf0).contains(&byte)
+fn classes(text: &[u8]) -> u8 {
+    let Some(last) = text.last_chunk::<16>() else {
+        return text.iter().fold(0, |found, &byte| found | CLASSES[usize::from(byte)]);
+    };
+    // Each chunk is a few vector instructions. The last overlaps the one before.
+    let mut found = last.map(class);
+    for chunk in text.as_chunks::<16>().0 {
+        found = std::array::from_fn(|lane| found[lane] | class(chunk[lane]));
+    }
+    found.into_iter().fold(0, |all, lane| all | lane)
 }
 
 /// Puts a backslash before quotes and backslashes. A JSON document is full of them, so it does not branch on them.
@@ -99,7 +117,7 @@ fn escape_quoting(text: &[u8], out: &mut Vec<u8>) {
     for chunk in text.chunks(127) {
         let (mut escaped, mut length) = ([b'\\'; 256], 0u8);
         for &byte in chunk {
-            length += u8::from(is_quoting(byte));
+            length += CLASSES[usize::from(byte)] & QUOTING;
             escaped[usize::from(length)] = byte;
             length += 1;
         }
@@ -108,7 +126,7 @@ fn escape_quoting(text: &[u8], out: &mut Vec<u8>) {
 }
 
 fn escape_all(mut text: &str, out: &mut Vec<u8>) {
-    while let Some(at) = text.bytes().position(is_rare) {
+    while let Some(at) = text.bytes().position(|byte| class(byte) == RARE) {
         escape_quoting(&text.as_bytes()[..at], out);
         let mut rest = text[at..].chars();
         match rest.next().unwrap_or_default() {

@@ -98,10 +98,9 @@ impl Encoder {
     }
 
     /// Reads the clock, once for all that is added to `records`.
-    pub(crate) fn start(&mut self, records: &mut Records) {
+    pub(crate) fn start(&mut self) {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as i64;
         self.now_ms = now / 1_000_000;
-        records.timestamp = self.now_ms;
         self.ending.clear();
         for (name, time) in [("\",\"ts_ms\":", self.now_ms), (",\"ts_us\":", now / 1000), (",\"ts_ns\":", now)] {
             self.ending.raw(name);

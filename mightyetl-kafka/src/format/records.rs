@@ -18,8 +18,6 @@ pub(crate) struct Records {
     topics: Vec<Arc<Topic>>,
     /// Each header with the index of its record. Few records have any.
     headers: Vec<(usize, Arc<str>, Part)>,
-    /// When they were made, in milliseconds since 1970.
-    pub(super) timestamp: i64,
 }
 
 struct Entry {
@@ -85,18 +83,31 @@ impl Records {
         self.entries[first..].iter().any(|entry| entry.key.is_none())
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = BaseRecord<'_, [u8], [u8]>> {
-        let bytes = |part: &Part| part.clone().map(|range| &self.bytes[range]);
-        self.entries.iter().enumerate().map(move |(index, entry)| BaseRecord {
-            key: bytes(&entry.key),
-            payload: bytes(&entry.value),
-            partition: entry.partition,
-            timestamp: Some(self.timestamp),
-            headers: self.headers_of(index).fold(None, |headers: Option<OwnedHeaders>, (key, value)| {
-                Some(headers.unwrap_or_default().insert(Header { key, value: bytes(value) }))
-            }),
-            ..BaseRecord::to(&self.topics[entry.topic].name)
+    /// A record, without its headers.
+    #[inline]
+    pub(crate) fn get(&self, index: usize) -> BaseRecord<'_, [u8], [u8]> {
+        let entry = &self.entries[index];
+        let (key, payload) = (self.part(&entry.key), self.part(&entry.value));
+        BaseRecord { key, payload, partition: entry.partition, ..BaseRecord::to(&self.topics[entry.topic].name) }
+    }
+
+    pub(crate) fn headers(&self, index: usize) -> Option<OwnedHeaders> {
+        self.headers_of(index).fold(None, |headers: Option<OwnedHeaders>, (key, value)| {
+            Some(headers.unwrap_or_default().insert(Header { key, value: self.part(value) }))
         })
+    }
+
+    /// How many records from index `first` on, up to `most`, share a topic, go to one partition and have no headers.
+    pub(crate) fn plain_from(&self, first: usize, most: usize) -> usize {
+        let with_headers = self.headers.get(self.headers.partition_point(|(record, ..)| *record < first));
+        let entries = &self.entries[first..with_headers.map_or(self.len(), |(record, ..)| *record)];
+        let plain = |entry: &&Entry| entry.topic == entries[0].topic && entry.partition != Some(EVERY_PARTITION);
+        entries.iter().take(most).take_while(plain).count()
+    }
+
+    #[inline]
+    fn part(&self, part: &Part) -> Option<&[u8]> {
+        part.clone().map(|range| &self.bytes[range])
     }
 
     #[inline]

@@ -16,14 +16,15 @@ type Shown = (Option<String>, Option<String>, Vec<String>);
 fn encode(style: Style, batch: &Batch) -> Result<Vec<Shown>> {
     let catalog = Catalog { system: "postgresql".into(), database: "app".into(), ..Catalog::default() };
     let (mut encoder, mut records) = (Encoder::new(style, "shop", &catalog), Records::default());
-    encoder.start(&mut records);
+    encoder.start();
     for change in batch {
         let plan = encoder.plan(change, Topic { name: "shop.public.item".into(), ..Topic::default() }.into());
         encoder.encode(&plan, change, &mut records)?;
     }
     let text = |bytes: Option<&[u8]>| bytes.map(|bytes| String::from_utf8(bytes.into()).unwrap());
-    let shown = records.iter().map(|record| {
-        let headers = record.headers.iter().flat_map(Headers::iter);
+    let shown = (0..records.len()).map(|index| {
+        let (record, headers) = (records.get(index), records.headers(index));
+        let headers = headers.iter().flat_map(Headers::iter);
         let headers = headers.map(|header| format!("{}={}", header.key, text(header.value).unwrap())).collect();
         (text(record.key), text(record.payload), headers)
     });

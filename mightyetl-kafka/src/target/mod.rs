@@ -21,8 +21,8 @@ use crate::{Decimals, Format};
 
 /// librdkafka's default for `message.max.bytes`, which is just under the brokers' own.
 const LARGEST_RECORD: usize = 1_000_000;
-/// Enough for two full batches. With a broker nearby, a larger queue only costs memory and time.
-const QUEUE_BYTES: usize = 2 << 20;
+/// Enough for three full batches. With a broker nearby, a larger queue only costs memory and time.
+const QUEUE_BYTES: usize = 3 << 20;
 
 /// How often a consumer may see a change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -18,15 +18,21 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer, PurgeConfig};
 
 use super::{Delivery, Settings};
-use crate::client::Observer;
-use crate::format::EVERY_PARTITION;
+use crate::client::{Observer, lend};
+use crate::format::{EVERY_PARTITION, Records};
 
 /// How long one blocking call may keep a stop waiting.
 const SLICE: Duration = Duration::from_secs(1);
+/// A run that meets a full queue is offered again, so it should be short.
+const LONGEST_RUN: usize = 128;
+/// One slow record keeps its whole buffer, so the queue's own limit does not bound these.
+const MOST_LENT: usize = 48;
 const TRANSACTION_PATIENCE: Duration = Duration::from_secs(30);
 
 pub(super) struct Producers {
     clients: Vec<BaseProducer<Observer>>,
+    /// Buffers with records that may be under way.
+    lent: Vec<Arc<Records>>,
     turn: usize,
     transactional: bool,
     in_transaction: bool,
@@ -42,7 +48,7 @@ impl Producers {
             ("partitioner", "murmur2_random"),
             ("compression.type", "lz4"),
             // Records arrive in bursts, so this fills batches. In a transaction it passes while partitions are added.
-            ("linger.ms", "1"),
+            ("linger.ms", if transactional { "2" } else { "1" }),
             ("queue.buffering.max.kbytes", &queue),
             ("queue.buffering.max.messages", "32768"),
         ];
@@ -65,7 +71,7 @@ impl Producers {
                 .collect::<Result<_>>()?,
             false => vec![client(None)?],
         };
-        Ok(Self { clients, turn: 0, transactional, in_transaction: false, stop })
+        Ok(Self { clients, lent: Vec::new(), turn: 0, transactional, in_transaction: false, stop })
     }
 
     /// Shuts out every older writer, and ends whatever transaction it left open.
@@ -89,48 +95,82 @@ impl Producers {
         self.clients.iter().for_each(|client| _ = client.client().fetch_metadata(None, SLICE));
     }
 
-    /// Queues records, waiting while the queue is full.
-    pub(super) fn send<'a>(&mut self, records: impl IntoIterator<Item = BaseRecord<'a, [u8], [u8]>>) -> Result<()> {
+    /// Queues records, waiting while the queue is full. Returns a buffer that librdkafka has done with, if it has one.
+    pub(super) fn send(&mut self, records: Records) -> Result<Option<Records>> {
+        self.begin()?;
+        let (records, mut next) = (Arc::new(records), 0);
+        while next < records.len() {
+            let run = next..next + records.plain_from(next, LONGEST_RUN);
+            if run.is_empty() {
+                self.send_special(&records, next)?;
+                next += 1;
+                continue;
+            }
+            let client = &mut self.clients[self.turn];
+            let refused =
+                |client: &_, code| refusal(client, records.get(next).topic, &KafkaError::MessageProduction(code));
+            next += lend(client, &records, run.clone()).map_err(|code| refused(client, code))?;
+            if next < run.end {
+                self.make_room()?;
+            }
+        }
+        self.lent.push(records);
+        loop {
+            match self.lent.iter().position(|buffer| Arc::strong_count(buffer) == 1) {
+                Some(free) => return Ok(Arc::into_inner(self.lent.remove(free))),
+                None if self.lent.len() < MOST_LENT => return Ok(None),
+                None => self.make_room()?,
+            }
+        }
+    }
+
+    fn begin(&mut self) -> Result<()> {
         let client = &self.clients[self.turn];
         if self.transactional && !self.in_transaction {
             client.begin_transaction().map_err(|error| explain(client, "cannot begin a Kafka transaction", &error))?;
             self.in_transaction = true;
         }
         // Newer records must not follow one that failed.
-        self.poll()?;
-        for record in records {
-            if record.partition != Some(EVERY_PARTITION) {
-                self.queue(record)?;
-                continue;
+        self.poll()
+    }
+
+    /// Queues a record that has headers, or goes to every partition.
+    fn send_special(&self, records: &Records, index: usize) -> Result<()> {
+        let (client, record) = (&self.clients[self.turn], records.get(index));
+        let queue =
+            |partition| self.queue(BaseRecord { partition, headers: records.headers(index), ..records.get(index) });
+        if record.partition != Some(EVERY_PARTITION) {
+            return queue(record.partition);
+        }
+        let metadata = client.client().fetch_metadata(Some(record.topic), TRANSACTION_PATIENCE);
+        let metadata = metadata.map_err(|error| explain(client, "cannot list a Kafka topic's partitions", &error))?;
+        match metadata.topics().first().map_or(0, |topic| topic.partitions().len()) {
+            0 => Err(Error::transient(format!("the Kafka topic {} has no partitions", record.topic))),
+            partitions => (0..partitions as i32).map(Some).try_for_each(queue),
+        }
+    }
+
+    /// Queues a copy of one record.
+    fn queue(&self, record: BaseRecord<'_, [u8], [u8]>) -> Result<()> {
+        let (client, BaseRecord { topic, partition, key, payload, headers, .. }) = (&self.clients[self.turn], record);
+        let mut record =
+            BaseRecord { partition, key, payload, headers, ..BaseRecord::with_opaque_to(topic, Arc::default()) };
+        while let Err((error, refused)) = client.send(record) {
+            if error.rdkafka_error_code() != Some(Code::QueueFull) {
+                return Err(refusal(client, topic, &error));
             }
-            let metadata = client.client().fetch_metadata(Some(record.topic), TRANSACTION_PATIENCE);
-            let metadata =
-                metadata.map_err(|error| explain(client, "cannot list a Kafka topic's partitions", &error))?;
-            let partitions = metadata.topics().first().map_or(0, |topic| topic.partitions().len());
-            if partitions == 0 {
-                return Err(Error::transient(format!("the Kafka topic {} has no partitions", record.topic)));
-            }
-            for partition in 0..partitions as i32 {
-                self.queue(BaseRecord { partition: Some(partition), headers: record.headers.clone(), ..record })?;
-            }
+            self.make_room()?;
+            record = refused;
         }
         Ok(())
     }
 
-    #[inline]
-    fn queue(&self, mut record: BaseRecord<'_, [u8], [u8]>) -> Result<()> {
-        let client = &self.clients[self.turn];
-        while let Err((error, refused)) = client.send(record) {
-            if error.rdkafka_error_code() != Some(Code::QueueFull) {
-                return Err(explain(client, &format!("cannot write to the Kafka topic {}", refused.topic), &error));
-            }
-            // Room is made by taking in delivery reports, of which one poll takes one.
-            let queued = client.in_flight_count();
-            self.poll()?;
-            if client.in_flight_count() == queued {
-                std::thread::sleep(Duration::from_micros(300));
-            }
-            record = refused;
+    /// Takes in a delivery report, or else waits a moment for one.
+    fn make_room(&self) -> Result<()> {
+        let queued = self.clients[self.turn].in_flight_count();
+        self.poll()?;
+        if self.clients[self.turn].in_flight_count() == queued {
+            std::thread::sleep(Duration::from_micros(500));
         }
         Ok(())
     }
@@ -140,7 +180,8 @@ impl Producers {
         if !self.transactional {
             self.confirm()?;
         }
-        self.send([checkpoint])?;
+        self.begin()?;
+        self.queue(checkpoint)?;
         self.confirm()?;
         if self.transactional {
             let client = &self.clients[self.turn];
@@ -208,6 +249,10 @@ impl Drop for Producers {
             _ = client.abort_transaction(SLICE * 2);
         }
     }
+}
+
+fn refusal(client: &BaseProducer<Observer>, topic: &str, error: &KafkaError) -> Error {
+    explain(client, &format!("cannot write to the Kafka topic {topic}"), error)
 }
 
 fn explain(client: &BaseProducer<Observer>, doing: &str, error: &KafkaError) -> Error {

@@ -30,8 +30,8 @@ enum Command {
 
 pub(super) struct Worker {
     commands: mpsc::Sender<Command>,
-    /// Buffers whose records librdkafka has copied.
-    sent: async_mpsc::UnboundedReceiver<Records>,
+    /// The weight of each buffer that librdkafka has taken, with one that it has done with.
+    sent: async_mpsc::UnboundedReceiver<(usize, Option<Records>)>,
     spare: Vec<Records>,
     bytes_ahead: usize,
     failure: Failure,
@@ -91,9 +91,9 @@ impl Worker {
     /// An empty buffer, once the thread is not too far behind.
     pub(super) async fn buffer(&mut self) -> Result<Records> {
         while self.bytes_ahead >= BYTES_AHEAD || !self.sent.is_empty() {
-            let mut records = self.sent.recv().await.ok_or_else(|| self.failure.get())?;
-            self.bytes_ahead -= weight(&records);
-            if self.spare.len() < SPARE_BUFFERS {
+            let (taken, free) = self.sent.recv().await.ok_or_else(|| self.failure.get())?;
+            self.bytes_ahead -= taken;
+            if let Some(mut records) = free.filter(|_| self.spare.len() < SPARE_BUFFERS) {
                 records.clear(2 * BUFFER_BYTES);
                 self.spare.push(records);
             }
@@ -154,7 +154,7 @@ impl Clients {
     fn serve(
         &mut self,
         inbox: &mpsc::Receiver<Command>,
-        outbox: &async_mpsc::UnboundedSender<Records>,
+        outbox: &async_mpsc::UnboundedSender<(usize, Option<Records>)>,
         failure: &Failure,
     ) -> Result<()> {
         loop {
@@ -165,8 +165,7 @@ impl Clients {
                     _ = reply.send(topics);
                 }
                 Ok(Command::Send(records)) => {
-                    failure.note(self.producers.send(records.iter()))?;
-                    _ = outbox.send(records);
+                    _ = outbox.send((weight(&records), failure.note(self.producers.send(records))?));
                 }
                 Ok(Command::Commit(key, value, reply)) => {
                     let record = BaseRecord::to(&self.settings.checkpoint_topic).partition(0);
