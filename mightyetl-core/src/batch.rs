@@ -261,7 +261,7 @@ impl Draft<'_> {
     pub fn finish(mut self) -> Result<()> {
         let (cells, width) = (self.batch.spans.len() - self.span_len, self.table.columns.len());
         let (has_before, has_after) = match self.op {
-            Op::Truncate | Op::Schema => (false, false),
+            Op::Truncate | Op::Schema | Op::Ready | Op::Drop => (false, false),
             Op::Delete => (true, false),
             Op::Update => (cells > width, true),
             Op::Read | Op::Insert | Op::Message | Op::Publish => (false, true),

@@ -22,6 +22,11 @@ pub enum Op {
     Truncate,
     /// The table is new to the pipeline, or has a new definition from here on.
     Schema,
+    /// The table's copy is complete, and its changes so far add up to a state that the source had under this
+    /// definition. It comes again after each further copy or change of definition, and may be repeated.
+    Ready,
+    /// The table was dropped, or renamed. Only its name is given.
+    Drop,
     /// A message that an application wrote into the log. Its `after` row has the shape of [`Table::messages`].
     Message,
     /// A record for a topic of its own. Its `after` row has the columns `topic`, `key` and `payload`, in that
@@ -30,6 +35,11 @@ pub enum Op {
 }
 
 impl Op {
+    /// Whether it tells of a table itself, and leaves its rows as they are.
+    pub fn is_notice(self) -> bool {
+        matches!(self, Self::Schema | Self::Ready | Self::Drop)
+    }
+
     /// Its name in lower case.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -39,6 +49,8 @@ impl Op {
             Self::Delete => "delete",
             Self::Truncate => "truncate",
             Self::Schema => "schema",
+            Self::Ready => "ready",
+            Self::Drop => "drop",
             Self::Message => "message",
             Self::Publish => "publish",
         }

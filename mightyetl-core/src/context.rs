@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::descriptor::{duration, positive};
 use crate::{Batch, Catalog, Status};
@@ -69,13 +69,16 @@ pub struct Context {
     pub(crate) limits: Limits,
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) status: watch::Sender<Status>,
+    /// Whether the targets may get other tables than the catalog lists.
+    pub(crate) has_steps: bool,
+    nudges: Arc<Notify>,
 }
 
 impl Context {
     /// The context of a pipeline with this name, for calling a source or a target by hand.
     pub fn new(name: &str) -> Self {
         let status = watch::Sender::new(Status::default());
-        Self { name: name.into(), limits: Limits::default(), catalog: Arc::default(), status }
+        Self { name: name.into(), limits: Limits::default(), catalog: Arc::default(), status, has_steps: false, nudges: Arc::default() }
     }
 
     /// The pipeline's name, under which its ends keep whatever they store.
@@ -91,6 +94,21 @@ impl Context {
     /// What the source said of itself when it opened. Changes may still come from other tables.
     pub fn catalog(&self) -> &Catalog {
         &self.catalog
+    }
+
+    /// Whether the pipeline has steps, so that targets may get other tables and rows than the source has.
+    pub fn has_steps(&self) -> bool {
+        self.has_steps
+    }
+
+    /// Asks the source to say how far it has got, even if it has no change to send, as someone is waiting for that.
+    pub fn nudge(&self) {
+        self.nudges.notify_one();
+    }
+
+    /// Resolves after a [`nudge`](Self::nudge).
+    pub async fn nudged(&self) {
+        self.nudges.notified().await;
     }
 
     /// Updates the pipeline's status.

@@ -32,13 +32,14 @@ struct Details {
     table: Option<String>,
     column: Option<String>,
     position: Option<String>,
+    needs_copy: bool,
 }
 
 impl Error {
     /// An error of the given kind.
     pub fn new(kind: ErrorKind, cause: impl Display) -> Self {
         let cause = cause.to_string();
-        Self(Box::new(Details { kind, cause, remedy: None, table: None, column: None, position: None }))
+        Self(Box::new(Details { kind, cause, remedy: None, table: None, column: None, position: None, needs_copy: false }))
     }
 
     /// An [`ErrorKind::Transient`] error.
@@ -59,6 +60,18 @@ impl Error {
     /// An [`ErrorKind::Fatal`] error.
     pub fn fatal(cause: impl Display) -> Self {
         Self::new(ErrorKind::Fatal, cause)
+    }
+
+    /// A target's word that it cannot make a table right from changes alone. The pipeline has the source
+    /// [copy it again](crate::Pipeline::copy_again), and stops if the source cannot.
+    pub fn needs_copy(table: impl Display, cause: impl Display) -> Self {
+        let mut error = Self::transient(cause).in_table(table);
+        error.0.needs_copy = true;
+        error
+    }
+
+    pub(crate) fn table_to_copy(&self) -> Option<&str> {
+        self.table().filter(|_| self.0.needs_copy)
     }
 
     /// Says what to do about it.

@@ -43,7 +43,7 @@ impl Stdout {
 
     fn add(&mut self, change: Change<'_>) {
         match (change.op(), change.after()) {
-            (Op::Schema, _) => return,
+            (op, _) if op.is_notice() => return,
             // A copy that starts again first empties its tables, which a list of rows has no need of.
             (Op::Truncate, _) if self.finite => return,
             (Op::Read | Op::Insert, Some(row)) if self.finite => row.write_json(&mut self.lines),

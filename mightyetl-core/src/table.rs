@@ -5,6 +5,8 @@ use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 
+use crate::structure::{Numbering, Structure};
+
 /// A table's name. The parts stay apart because either may contain a dot.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableName {
@@ -47,12 +49,14 @@ pub struct Table {
     pub key: Vec<usize>,
     /// The database that it is in, or empty.
     pub database: String,
+    /// The rest of its definition. A step that changes columns should leave it empty.
+    pub structure: Arc<Structure>,
 }
 
 impl Table {
     /// A table without a key.
     pub fn new(name: TableName, columns: impl IntoIterator<Item = Column>) -> Self {
-        Self { name, columns: columns.into_iter().collect(), key: Vec::new(), database: String::new() }
+        Self { name, columns: columns.into_iter().collect(), key: Vec::new(), database: String::new(), structure: Arc::default() }
     }
 
     /// Sets the key, as indexes of columns.
@@ -97,12 +101,18 @@ pub struct Column {
     pub default: Option<String>,
     /// The value that rows older than the column have in it. No change carries it to them.
     pub backfill: Option<String>,
+    /// A number that it keeps when it is renamed, and that no other column of the table ever has, if that is known.
+    pub id: Option<u32>,
+    /// Its collation, as the source would name it in SQL, unless it is the type's own.
+    pub collation: Option<String>,
+    /// Whether it numbers new rows.
+    pub numbering: Option<Numbering>,
 }
 
 impl Column {
     /// A nullable column without a default.
     pub fn new(name: impl Into<String>, ty: Type) -> Self {
-        Self { name: name.into(), ty, declared_type: String::new(), nullable: true, default: None, backfill: None }
+        Self { name: name.into(), ty, declared_type: String::new(), nullable: true, default: None, backfill: None, id: None, collation: None, numbering: None }
     }
 
     /// Marks it NOT NULL.
@@ -115,7 +125,7 @@ impl Column {
 /// What a cell's text means. The text is what Postgres prints with ISO dates, UTC and hex bytes.
 ///
 /// A domain has the type of its base. A `precision` of time counts fractional digits, and is 6 unless declared.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant explains its fields")]
 pub enum Type {

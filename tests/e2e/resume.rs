@@ -145,8 +145,7 @@ fn converges(seed: u64, in_copy: fn(&Proxy), in_stream: fn(&Proxy)) {
     let (db, kafka) = (Postgres::shared().database(), Kafka::shared());
     db.execute(&definitions());
     let proxy = Proxy::to(db.server().port());
-    // A truncate is in order only with its own partition.
-    let targets = format!("{{ type: stdout }}, {}", kafka_target(kafka, "partitions: 1"));
+    let targets = format!("{{ type: stdout }}, {}", kafka_target(kafka, "partitions: 3"));
     let job = Job::postgres(&db.url_at(proxy.port()), "copy_jobs: \"${JOBS}\"", &targets)
         .with("limits: { batch_rows: 50, queue_bytes: 8192, commit_interval: 20ms }");
     let copy_jobs = |jobs: u32| std::fs::write(job.folder().join(".env"), format!("JOBS={jobs}")).unwrap();

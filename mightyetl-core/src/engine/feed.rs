@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
-use crate::{Batch, Context, Error, Op, Phase, Result, Resume, Status, Transform, transform};
+use crate::{Batch, Context, Error, Phase, Result, Resume, Status, Transform, transform};
 
 /// What a target's writer takes from its queue.
 #[derive(Clone)]
@@ -132,5 +132,5 @@ fn ended() -> Error {
 }
 
 pub(super) fn count_rows(batch: &Batch) -> u64 {
-    batch.entries.iter().filter(|entry| entry.op != Op::Schema).count() as u64
+    batch.entries.iter().filter(|entry| !entry.op.is_notice()).count() as u64
 }

@@ -38,7 +38,7 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) async fn run(mut self) -> Result<Outcome> {
+    pub(crate) async fn run(&mut self) -> Result<Outcome> {
         let outcome = self.retry().await;
         self.context.report(|status| {
             status.phase = match &outcome {
@@ -62,11 +62,17 @@ impl Engine {
         let mut was_standby = false;
         loop {
             let attempted = Instant::now();
-            let outcome = self.attempt().await;
+            let mut outcome = self.attempt().await;
             let durable = self.durable.borrow().clone();
             self.source.close(&durable).await;
             join_all(self.outlets.iter().map(|outlet| async { outlet.lock().await.close().await })).await;
 
+            if let Err(error) = &outcome
+                && let Some(table) = error.table_to_copy()
+                && let Err(refusal) = self.source.copy_again(&self.context, table).await
+            {
+                outcome = Err(refusal.context(format!("{}, so {table} has to be copied again", error.cause())));
+            }
             was_standby |= self.context.status.borrow().phase == Phase::Standby;
             let patient = was_standby || !durable.held.is_empty() || started.elapsed() < limits.startup_patience;
             let error = match outcome {
@@ -135,6 +141,7 @@ impl Engine {
         let context = &self.context;
         let kept = try_join_all(self.outlets.iter().map(|outlet| async { outlet.lock().await.open(context).await }));
         let kept = kept.await?;
+        let is_lasting = self.is_lasting(&kept).await?;
 
         let source: Arc<str> = context.catalog.identity.as_str().into();
         let epoch = kept.iter().flatten().map(|held| held.epoch).max().unwrap_or(0) + u64::from(self.again);
@@ -160,12 +167,28 @@ impl Engine {
             .map(|(index, held)| held.unwrap_or_else(|| earlier.get(index).unwrap_or(&others).clone()))
             .collect();
         match held.iter().find(|held| held.source != source) {
-            None => Ok(Resume { held, lasting: !lasting.held.is_empty() }),
+            None => Ok(Resume { held, lasting: is_lasting }),
             Some(other) => Err(Error::fatal(format!(
                 "the checkpoint is from another source: it was made for {}, and this is {source}",
                 other.source
             ))
             .with_remedy("connect to the first one, or start over from this one with `mightyetl run FILE --again`")),
+        }
+    }
+
+    /// Whether any position outlives the process. The source would then resume, past rows that memory no longer has.
+    async fn is_lasting(&self, kept: &[Option<Checkpoint>]) -> Result<bool> {
+        let (mut in_memory, mut lasting) = (None, None);
+        for (outlet, _) in self.outlets.iter().zip(kept).filter(|(_, kept)| kept.is_some()) {
+            let outlet = outlet.lock().await;
+            *(if outlet.in_memory { &mut in_memory } else { &mut lasting }) = Some(outlet.name.clone());
+        }
+        match (in_memory, lasting) {
+            (Some(in_memory), Some(lasting)) => Err(Error::config(format!(
+                "the target `{in_memory}` needs every row again after a restart, but `{lasting}` makes the source resume"
+            ))
+            .with_remedy("save the replica with `Replica::saved`, or give it a pipeline of its own")),
+            (_, lasting) => Ok(lasting.is_some()),
         }
     }
 

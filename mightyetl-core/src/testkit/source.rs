@@ -38,6 +38,7 @@ pub async fn check_source<S: Source, M: Fn() -> S>(prepare: impl AsyncFn(&str) -
 
 /// Rows that a copy reads, and the announcements of tables, have no order among themselves.
 fn comparable(mut changes: Vec<Recorded>) -> Vec<Recorded> {
+    changes.retain(|change| change.op != Op::Ready);
     let unordered = |change: &Recorded| matches!(change.op, Op::Read | Op::Schema);
     for run in changes.chunk_by_mut(|a, b| unordered(a) && unordered(b)) {
         run.sort_by(|a, b| (&a.table, &a.after).cmp(&(&b.table, &b.after)));

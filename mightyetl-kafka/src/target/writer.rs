@@ -79,7 +79,7 @@ struct Router {
 impl Router {
     /// Encodes changes until the buffer is full. Says whether it stopped at one whose topic is not known yet.
     fn fill(&mut self, rest: &mut Iter<'_>, records: &mut Records) -> Result<bool> {
-        self.encoder.start(records);
+        self.encoder.start();
         while records.size() < BUFFER_BYTES
             && let Some(change) = rest.clone().next()
         {
@@ -102,8 +102,9 @@ impl Router {
                 format::publish(row, topic, records)?;
                 topic
             }
-            Op::Schema => {
-                let has_topic = self.plan(change)?.is_some();
+            Op::Ready => return Ok(Some(())),
+            Op::Schema | Op::Drop => {
+                let has_topic = change.op() == Op::Drop || self.plan(change)?.is_some();
                 let topic = self.topics.get(&self.names.claim(Owner::SchemaChanges)?);
                 let Some(topic) = topic.filter(|_| has_topic) else { return Ok(None) };
                 self.encoder.schema_change(change, topic, records)?;
@@ -160,10 +161,11 @@ impl Router {
     fn unknown_topics(&mut self, changes: Iter<'_>) -> Result<Vec<String>> {
         let mut wanted = BTreeSet::new();
         for change in changes {
-            if change.op() == Op::Schema {
+            if matches!(change.op(), Op::Schema | Op::Drop) {
                 wanted.insert(self.names.claim(Owner::SchemaChanges)?);
             }
             wanted.insert(match change.op() {
+                Op::Ready | Op::Drop => continue,
                 Op::Publish => published(change).map_err(|error| blame(change, error))?.0.to_owned(),
                 _ => self.names.claim(owner(change))?,
             });

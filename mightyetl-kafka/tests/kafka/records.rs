@@ -76,10 +76,29 @@ async fn k7_truncates_and_rows_without_a_key_are_published() {
     batch.push(Op::Truncate, &keyless, 2, [""; 0]).unwrap();
     for (truncates, expected) in [(true, json!([[null, "c"], [null, "t"]])), (false, json!([[null, "c"]]))] {
         let name = unique("keyless");
-        deliver(target().partitions(1).truncates(truncates), &name, &batch).await.unwrap();
+        deliver(target().truncates(truncates), &name, &batch).await.unwrap();
         let seen = read(&format!("{name}.s.t")).into_iter().map(|record| json!([record.key, record.json()["op"]]));
         assert_eq!(seen.collect::<serde_json::Value>(), expected);
     }
+}
+
+#[tokio::test]
+async fn k7_a_truncate_has_its_place_in_every_partition() {
+    let (name, keyed) = (unique("emptied"), table("s", "t"));
+    let mut batch = inserts(&keyed, 0..30, "before");
+    batch.push(Op::Truncate, &keyed, 31, [""; 0]).unwrap();
+    batch.push(Op::Insert, &keyed, 32, ["7", "after"]).unwrap();
+    deliver(target().partitions(3), &name, &batch).await.unwrap();
+    let (mut left, mut truncates) = (Vec::<Record>::new(), 0);
+    for record in read(&format!("{name}.s.t")) {
+        if record.json()["op"] == "t" {
+            left.retain(|kept| kept.partition != record.partition);
+            truncates += 1;
+        } else {
+            left.push(record);
+        }
+    }
+    assert_eq!((truncates, ids(&left)), (3, vec![7]));
 }
 
 #[tokio::test]
@@ -88,14 +107,18 @@ async fn schema_changes_are_announced_and_create_their_topics() {
     let mut new = Table::clone(&old);
     new.columns.push(Column::new("count", Type::Int32).required());
     (new.columns[2].declared_type, new.columns[2].default) = ("integer".into(), Some("5".into()));
+    new.columns[2].backfill = Some("4".into());
     let (new, mut batch) = (Arc::new(new), inserts(&old, 0..1, "a"));
     batch.push(Op::Schema, &new, 2, [""; 0]).unwrap();
     batch.push(Op::Insert, &new, 3, ["1", "b", "5"]).unwrap();
     batch.push(Op::Insert, &old, 4, ["2", "c"]).unwrap();
     batch.push(Op::Schema, &table("s", "empty"), 5, [""; 0]).unwrap();
     batch.push(Op::Message, Table::messages(), 6, ["audit", "\\x6869"]).unwrap();
+    batch.push(Op::Ready, &new, 7, [""; 0]).unwrap();
+    batch.push(Op::Drop, &Arc::new(Table::new(old.name.clone(), [])), 8, [""; 0]).unwrap();
     deliver(target().partitions(1), &name, &batch).await.unwrap();
 
+    assert_eq!(read(&format!("{name}.schema-changes"))[2].json()["columns"], json!([]));
     assert_eq!(topics(&format!("{name}.s.")), [(format!("{name}.s.empty"), 1), (format!("{name}.s.t"), 1)]);
     let rows: Vec<_> =
         read(&format!("{name}.s.t")).iter().map(|record| record.json()["after"]["count"].as_i64()).collect();
@@ -103,7 +126,10 @@ async fn schema_changes_are_announced_and_create_their_topics() {
     let change = &read(&format!("{name}.schema-changes"))[0];
     let event = change.json();
     assert_eq!(change.key.as_deref(), Some(r#"{"schema":"s","table":"t"}"#));
-    assert_eq!(event["columns"][2], json!({"name": "count", "type": "integer", "nullable": false, "default": "5"}));
+    assert_eq!(
+        event["columns"][2],
+        json!({"name": "count", "type": "integer", "nullable": false, "default": "5", "backfill": "4"})
+    );
     assert_eq!(json!([event["key"], event["table"], event["source"]["name"]]), json!([["id"], "t", name]));
     let message = &read(&format!("{name}.message"))[0];
     assert_eq!(message.key.as_deref(), Some(r#"{"prefix":"audit"}"#));

@@ -8,14 +8,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mightyetl_core::{Error, Feed, Offset, Phase, Result, Resume};
+use mightyetl_core::{Error, Feed, Offset, Op, Phase, Result, Resume};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::catalog::{self, Survey};
 use super::ledger::{Ledger, Stage};
 use super::lock::Lock;
 use super::preflight::{Review, as_one};
-use super::session::{Session, log_end};
+use super::session::Session;
 use super::shape::{self, Shape};
 use super::slot::{self, Gauge, Snapshot};
 use super::stream::{Follower, WAL, first_mark, held_timeline};
@@ -23,10 +23,9 @@ use super::{Mode, copy, publication, roster};
 
 const LEAST_SURVEY_PAUSE: Duration = Duration::from_secs(1);
 
-/// A survey, and the places in the log between which it was taken.
+/// A survey, and a place in the log past all that it reflects.
 struct Look {
     survey: Arc<Survey>,
-    before: u64,
     after: u64,
 }
 
@@ -238,29 +237,48 @@ impl Capture<'_> {
         }
 
         let truncated = roster::emptied(&self.ledger, survey, |name| self.follower.take_truncated(name));
-        self.follower.during(roster::inspect(session, &mut self.ledger, survey, &truncated, out.context())).await?;
+        let inspected = roster::inspect(session, &mut self.ledger, survey, &truncated, out.context());
+        let gone = self.follower.during(inspected).await?;
+        self.follower.during(shape::notify_dropped(gone, survey.lsn, out)).await?;
         roster::admit(session, &mut self.ledger, survey, &review, false);
+        let all_ready = self.tell_definitions(&review).await?;
         self.save().await?;
 
-        // The stream has told of any table that changed since, and may have told of a later definition than this.
-        let quiet = survey.tables.values().filter(|table| {
+        let changed =
+            self.follower.during(publication::update(session, survey, true, |table| review.is_ready(table))).await?;
+        if changed || !all_ready {
+            self.next_look = Instant::now() + LEAST_SURVEY_PAUSE;
+        }
+        Ok(!changed && all_ready && !self.ledger.has_copies())
+    }
+
+    /// Tells the targets of the live tables' definitions, and that they are ready. Returns whether it could for all.
+    async fn tell_definitions(&mut self, review: &Review) -> Result<bool> {
+        let (session, out) = (self.session, self.out);
+        let live = self.survey.tables.values().filter(|table| {
             let live = self.ledger.tables.get(&table.name).filter(|entry| entry.stage == Stage::Live);
             live.is_some_and(|entry| entry.footprint.oid == table.oid)
                 && table.published.is_some()
                 && review.is_ready(table)
-                && !self.follower.has_passed(&table.name, look.before)
         });
-        let shapes = quiet.map(|table| Shape::of(session, table)).collect::<Result<Vec<_>>>()?;
+        let shapes = live.map(|table| Shape::of(session, table)).collect::<Result<Vec<_>>>()?;
+        // The stream has told of any table that changed since, and may have told of a later definition than this.
+        let quiet = shapes.iter().filter(|shape| !self.follower.has_passed(&shape.table.name, self.survey.lsn));
+        let quiet: Vec<_> = quiet.cloned().collect();
         let position = out.durable().borrow().furthest(WAL).map_or(0, |position| position.offset.0);
-        self.follower.during(shape::announce_all(&shapes, position, out)).await?;
-        self.follower.track(&self.ledger, survey);
+        self.follower.during(shape::announce_all(&quiet, position, out)).await?;
 
-        let changed =
-            self.follower.during(publication::update(session, survey, true, |table| review.is_ready(table))).await?;
-        if changed {
-            self.next_look = Instant::now() + LEAST_SURVEY_PAUSE;
+        let (held, mut ready, mut all_ready) = (out.durable().borrow().clone(), Vec::new(), true);
+        for Shape { table, fingerprint, .. } in shapes {
+            let entry = self.ledger.tables.get_mut(&table.name).expect("it is live");
+            if shape::announced(&held, &table.name) != Some(fingerprint) {
+                all_ready = false;
+            } else if entry.ready.replace(fingerprint) != Some(fingerprint) {
+                ready.push(table);
+            }
         }
-        Ok(!changed && !self.ledger.has_copies())
+        self.follower.during(shape::notify(Op::Ready, &ready, position, out)).await?;
+        Ok(all_ready)
     }
 
     async fn save(&mut self) -> Result<()> {
@@ -278,10 +296,10 @@ async fn look(session: &Session, known: Option<&Arc<Survey>>) -> Result<Look> {
         if let Some(pause) = pause {
             sleep(pause).await;
         }
-        let (started, before) = (Instant::now(), log_end(&session.sql).await?);
+        let started = Instant::now();
         let survey = catalog::survey(&session.sql, session).await?;
-        if known.is_none_or(|known| **known != survey) {
-            return Ok(Look { survey: Arc::new(survey), before, after: session.horizon().await? });
+        if known.is_none_or(|known| !known.agrees_with(&survey)) {
+            return Ok(Look { survey: Arc::new(survey), after: session.horizon().await? });
         }
         // However large the catalog, watching it takes about a hundredth of one connection's time.
         pause = Some((started.elapsed() * 100).clamp(LEAST_SURVEY_PAUSE, 10 * LEAST_SURVEY_PAUSE));

@@ -2,19 +2,23 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use mightyetl_core::structure::{Numbering, Structure};
 use mightyetl_core::{Result, TableName, Type};
 use serde::Deserialize;
 use tokio_postgres::Client;
 
 use super::Mode;
 use super::publication::{self, Publication};
-use super::session::{Session, oid_array, select};
+use super::session::{Session, log_end, oid_array, select};
 use super::types::Types;
-use crate::sql::{ident, literal};
+use crate::sql::literal;
+pub(super) use crate::sql::qualified;
 
 /// The selected tables at one moment.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub(super) struct Survey {
+    /// It reflects at least the transactions that committed before this place in the log.
+    pub(super) lsn: u64,
     pub(super) tables: BTreeMap<TableName, Definition>,
     /// The indexes of the rules that name a table that is not there.
     pub(super) missing: Vec<usize>,
@@ -22,6 +26,10 @@ pub(super) struct Survey {
 }
 
 impl Survey {
+    pub(super) fn agrees_with(&self, other: &Self) -> bool {
+        (&self.tables, &self.missing, &self.publication) == (&other.tables, &other.missing, &other.publication)
+    }
+
     /// Whether the publication is one that the pipeline did not make, and so leaves as it is.
     pub(super) fn is_foreign(&self) -> bool {
         self.publication.as_ref().is_some_and(|publication| !publication.notes.made)
@@ -40,6 +48,7 @@ pub(super) struct Definition {
     pub(super) keys: Vec<Key>,
     /// The tables that store its rows: its partitions, or else itself.
     pub(super) leaves: Vec<Leaf>,
+    pub(super) structure: Structure,
     pub(super) owned: bool,
     /// Whether row-level security hides rows from this user.
     pub(super) row_security: bool,
@@ -76,6 +85,8 @@ pub(super) struct Attribute {
     pub(super) backfill: Option<String>,
     /// `s` for a stored generated column, `v` for a virtual one.
     pub(super) generated: Option<char>,
+    pub(super) collation: Option<String>,
+    pub(super) numbering: Option<Numbering>,
     pub(super) readable: bool,
     /// The transaction that last altered it.
     pub(super) version: String,
@@ -89,6 +100,7 @@ fn unresolved() -> Type {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub(super) struct Key {
+    pub(super) name: String,
     pub(super) columns: Vec<String>,
     pub(super) primary: bool,
     pub(super) identity: bool,
@@ -153,10 +165,6 @@ impl Definition {
     }
 }
 
-pub(super) fn qualified(name: &TableName) -> String {
-    format!("{}.{}", ident(&name.schema), ident(&name.name))
-}
-
 #[derive(Deserialize)]
 struct Listed {
     oid: u32,
@@ -174,7 +182,7 @@ pub(super) async fn survey(client: &Client, session: &Session) -> Result<Survey>
         FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
         WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't'
             AND n.nspname NOT IN ('pg_catalog', 'information_schema', 'mightyetl')";
-    let listed: Vec<Listed> = select(client, listed).await?;
+    let (lsn, listed) = (log_end(client).await?, select::<Listed>(client, listed).await?);
     let follows = session.config.mode != Mode::Copy;
 
     let matched = listed.iter().filter(|table| table.by_pattern && (table.logged || !follows));
@@ -201,10 +209,37 @@ pub(super) async fn survey(client: &Client, session: &Session) -> Result<Survey>
             table.published = published.get(&table.name).or(by_leaves).cloned();
         }
     }
-    Ok(Survey { tables: tables.into_iter().map(|table| (table.name.clone(), table)).collect(), missing, publication })
+    Ok(Survey {
+        lsn,
+        tables: tables.into_iter().map(|table| (table.name.clone(), table)).collect(),
+        missing,
+        publication,
+    })
 }
 
-/// Describes those of these tables that exist. It takes no lock on them, so a long ALTER TABLE does not hold it up.
+/// A [`Structure`] of the table `c`, without its types. What is dropped while this runs prints as null, and is left out.
+const STRUCTURE: &str = "json_build_object('types', '[]'::json,
+    'generated', ARRAY(SELECT to_json(g) FROM (
+        SELECT a.attnum AS id, a.attname AS name, format_type(a.atttypid, a.atttypmod) AS declared_type,
+            pg_get_expr(d.adbin, c.oid) AS expression
+        FROM pg_attribute a JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
+        WHERE a.attrelid = c.oid AND a.attgenerated <> '' AND NOT a.attisdropped ORDER BY a.attnum) g
+        WHERE expression IS NOT NULL),
+    'indexes', ARRAY(SELECT json_build_object('name', x.relname, 'unique', i.indisunique, 'definition',
+            substr(printed, strpos(printed, named || ' USING ') + length(named) + 1))
+        FROM pg_index i JOIN pg_class x ON x.oid = i.indexrelid, pg_get_indexdef(x.oid) printed,
+            format(' %I.%I', n.nspname, c.relname) named
+        WHERE i.indrelid = c.oid AND i.indisvalid AND strpos(printed, named || ' USING ') > 0 AND NOT EXISTS (
+            SELECT FROM pg_constraint WHERE conrelid = c.oid AND conindid = x.oid AND contype <> 'f')
+        ORDER BY x.relname),
+    'constraints', ARRAY(SELECT json_build_object('name', conname, 'indexed', contype IN ('p', 'u', 'x'),
+            'definition', printed)
+        FROM pg_constraint k, pg_get_constraintdef(k.oid) printed
+        WHERE conrelid = c.oid AND contype IN ('p', 'u', 'x', 'c', 'f') AND (conparentid = 0 OR c.relispartition)
+            AND printed IS NOT NULL
+        ORDER BY conname))";
+
+/// Describes those of these tables that exist.
 pub(super) async fn define(
     client: &Client,
     session: &Session,
@@ -213,19 +248,30 @@ pub(super) async fn define(
     let query = format!(
         "SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS partitioned,
             c.relreplident AS identity, pg_has_role(c.relowner, 'USAGE') IS TRUE AS owned,
-            row_security_active(c.oid) AS row_security,
+            row_security_active(c.oid) AS row_security, {STRUCTURE} AS structure,
             ARRAY(SELECT json_build_object(
                     'number', a.attnum, 'name', a.attname, 'type_oid', a.atttypid::int8, 'modifier', a.atttypmod,
                     'declared_type', format_type(a.atttypid, a.atttypmod), 'nullable', NOT a.attnotnull,
                     'default', CASE WHEN a.attgenerated = '' THEN pg_get_expr(d.adbin, 0) END,
                     'backfill', (SELECT array_to_string(m.attmissingval, '') FROM pg_attribute m
                         WHERE m.attrelid = coalesce(oldest.leaf, c.oid) AND m.attname = a.attname AND m.atthasmissing),
+                    'collation', CASE WHEN a.attcollation <> (SELECT typcollation FROM pg_type WHERE oid = a.atttypid)
+                        THEN (SELECT format('%s.%I', collnamespace::regnamespace, collname) FROM pg_collation
+                            WHERE oid = a.attcollation) END,
+                    'numbering', CASE WHEN a.attidentity = 'a' THEN 'always' WHEN a.attidentity = 'd' THEN 'by_default'
+                        WHEN a.attnotnull AND a.attgenerated = '' AND a.atttypid = ANY('{{int2,int4,int8}}'::regtype[])
+                            AND CASE WHEN a.attgenerated = '' THEN pg_get_expr(d.adbin, 0) LIKE 'nextval(%)' END
+                            AND EXISTS (SELECT FROM pg_depend s JOIN pg_sequence ON seqrelid = s.objid
+                                WHERE s.refclassid = 'pg_class'::regclass AND s.refobjid = c.oid
+                                    AND s.refobjsubid = a.attnum AND s.classid = 'pg_class'::regclass)
+                        THEN 'by_default' END,
                     'generated', nullif(a.attgenerated::text, ''), 'version', a.xmin::text,
                     'readable', has_schema_privilege(n.oid, 'USAGE')
                         AND has_column_privilege(c.oid, a.attnum, 'SELECT') IS TRUE)
                 FROM pg_attribute a LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
                 WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum) AS attributes,
-            ARRAY(SELECT json_build_object('columns', k.columns, 'primary', i.indisprimary,
+            ARRAY(SELECT json_build_object('name', (SELECT relname FROM pg_class WHERE oid = i.indexrelid),
+                    'columns', k.columns, 'primary', i.indisprimary,
                     'identity', i.indisreplident, 'ordered', k.ordered)
                 FROM pg_index i, LATERAL (
                     SELECT array_agg(a.attname ORDER BY place) AS columns, bool_and(a.attnotnull) AS required,
@@ -262,8 +308,12 @@ pub(super) async fn define(
     let mut tables: Vec<Definition> = select(client, &query).await?;
     let type_oids: Vec<_> = tables.iter().flat_map(|table| &table.attributes).map(|column| column.type_oid).collect();
     let types = Types::load(client, type_oids, session.server.money_scale).await?;
-    for attribute in tables.iter_mut().flat_map(|table| &mut table.attributes) {
-        attribute.ty = types.resolve(attribute.type_oid, attribute.modifier);
+    for table in &mut tables {
+        table.structure.key_name = table.key(session.config.mode).map(|key| key.name.clone());
+        for attribute in &mut table.attributes {
+            attribute.ty = types.resolve(attribute.type_oid, attribute.modifier);
+            types.add_user_types(attribute.type_oid, &mut table.structure.types);
+        }
     }
     Ok(tables)
 }

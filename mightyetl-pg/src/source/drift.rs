@@ -1,7 +1,8 @@
 //! Notices when a table's rows have changed with no trace in the log.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use mightyetl_core::structure::UserTypeKind;
 use mightyetl_core::{Error, Result, TableName};
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,9 @@ pub(super) struct Footprint {
     columns: u64,
     membership: u64,
     wanted: u64,
+    /// The labels of its enums and the fields of its composites, which are part of how stored values read.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    spellings: BTreeSet<u64>,
 }
 
 impl Footprint {
@@ -31,7 +35,13 @@ impl Footprint {
             (publication.oid, members.map(|member| member.membership).collect::<Vec<_>>())
         });
         let wanted = &session.selection.rules[table.rule].tables;
+        let spellings = table.structure.types.iter().flat_map(|ty| match &ty.kind {
+            UserTypeKind::Enum(labels) => labels.iter().map(|label| fingerprint(&(&ty.name, label))).collect(),
+            UserTypeKind::Composite(fields) => vec![fingerprint(&(&ty.name, fields.len()))],
+            _ => Vec::new(),
+        });
         Self {
+            spellings: spellings.collect(),
             oid: table.oid,
             files: table.leaves.iter().map(|leaf| (leaf.oid, leaf.file)).collect(),
             columns: fingerprint(&columns),
@@ -65,6 +75,8 @@ impl Footprint {
             "some or all of it was outside the publication for a time"
         } else if rewritten && self.columns != now.columns {
             "ALTER TABLE rewrote its rows"
+        } else if self.columns == now.columns && !self.spellings.is_subset(&now.spellings) {
+            "a type of its columns had a label renamed or its fields changed"
         } else if rewritten && table.partitioned && !truncated {
             "a partition was emptied or rewritten"
         } else {

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mightyetl_core::{Batch, Error, Feed, Lane, Offset, Position, Result, Resume, TableName};
+use mightyetl_core::{Batch, Checkpoint, Error, Feed, Lane, Offset, Position, Result, Resume, TableName};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +40,8 @@ pub(super) struct Entry {
     pub(super) from: u64,
     /// A resumed copy has, in some of its rows, the transactions that commit before this.
     pub(super) overlap_until: u64,
+    /// The fingerprint of the schema under which the targets were told that it is ready, since its last copy.
+    pub(super) ready: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,7 +68,6 @@ pub(super) struct Plan {
     /// With the table's OID, tells this copy's lanes from those of any other.
     pub(super) round: u64,
     pub(super) wipe: bool,
-    pub(super) shape: u64,
     /// The last key of each range but the final one.
     pub(super) bounds: Vec<Vec<String>>,
 }
@@ -87,7 +88,7 @@ pub(super) fn catch_up_lane(round: u64) -> Lane {
 
 impl Entry {
     pub(super) fn new(name: TableName, stage: Stage, footprint: Footprint, key: Vec<String>, requests: u64) -> Self {
-        Self { name, stage, footprint, key, requests, from: 0, overlap_until: 0 }
+        Self { name, stage, footprint, key, requests, from: 0, overlap_until: 0, ready: None }
     }
 }
 
@@ -159,6 +160,15 @@ impl Ledger {
         let (in_use, held) = (self.passing_lanes(), lanes(&out.durable().borrow()));
         let finished = held.into_iter().filter(|lane| lane.starts_with(PASSING_PREFIX) && !in_use.contains(lane));
         finished.for_each(|lane| batch.forget(lane));
+        for (name, entry) in &self.tables {
+            let lane = Checkpoint::left_behind_lane(name);
+            match entry.stage {
+                Stage::Pending { wipe: true } | Stage::Copying(Plan { wipe: true, .. }) => {
+                    batch.mark(lane, Offset::default());
+                }
+                _ => batch.forget(lane),
+            }
+        }
         out.send(batch).await?;
         out.flush().await
     }

@@ -7,6 +7,7 @@ mod drift;
 mod ledger;
 mod lock;
 mod preflight;
+mod proof;
 mod publication;
 mod roster;
 mod selection;
@@ -20,6 +21,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
+use mightyetl_core::proof::SourceProof;
 use mightyetl_core::{Catalog, Context, Error, Feed, LogStatus, Result, Resume, Source, TableName, async_trait};
 use secrecy::SecretString;
 use serde::Deserialize;
@@ -216,6 +218,10 @@ impl Source for PgSource {
                 .with_remedy("use `mightyetl run FILE --again`"));
         }
         publication::request_copy(&self.connect(pipeline).await?, table).await
+    }
+
+    async fn proof(&self, pipeline: &Context) -> Result<Option<Box<dyn SourceProof>>> {
+        Ok(Some(Box::new(proof::Origin::new(self.connect(pipeline).await?).await?)))
     }
 
     async fn remove(&self, pipeline: &Context, held: &Resume) -> Result<Vec<String>> {

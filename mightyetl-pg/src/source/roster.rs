@@ -62,22 +62,26 @@ pub(super) fn emptied(
     renewed.map(|table| table.name.clone()).filter(|name| truncated(name)).collect()
 }
 
-/// Compares each live table with how it was. The stream must have reached the survey, so that no change is cut off.
+/// Compares each live table with how it was, and returns those that are gone.
+///
+/// The stream must have reached the survey, so that no change is cut off.
 pub(super) async fn inspect(
     session: &Session,
     ledger: &mut Ledger,
     survey: &Survey,
     truncated: &BTreeSet<TableName>,
     pipeline: &Context,
-) -> Result<()> {
+) -> Result<Vec<TableName>> {
+    let mut gone = Vec::new();
     for (name, entry) in ledger.tables.iter_mut().filter(|(_, entry)| entry.stage == Stage::Live) {
         let Some(table) = survey.tables.get(name).filter(|table| !survey.is_foreign() || table.published.is_some())
         else {
             tracing::warn!(
                 pipeline = pipeline.name(),
-                "{name} was dropped, renamed or unpublished; the targets keep its rows"
+                "{name} was dropped, renamed or unpublished, and is no longer read"
             );
             entry.stage = Stage::Left;
+            gone.extend(Some(name.clone()).filter(|name| !survey.tables.contains_key(name)));
             continue;
         };
         // It is about to be published, or to be copied anyway.
@@ -98,7 +102,7 @@ pub(super) async fn inspect(
         }
         (entry.footprint, entry.key) = (now, table.key_columns(session.config.mode).to_vec());
     }
-    Ok(())
+    Ok(gone)
 }
 
 fn requests(survey: &Survey, table: &Definition) -> u64 {

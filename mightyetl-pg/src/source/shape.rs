@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use mightyetl_core::structure::Structure;
 use mightyetl_core::value::{Token, array};
 use mightyetl_core::{
     Batch, Cell, Column, Draft, Error, Feed, Lane, Offset, Op, Position, Result, Resume, Table, TableName, Transaction,
@@ -21,10 +22,19 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub(super) fn new(session: &Session, name: &TableName, attributes: &[&Attribute], key: &[String]) -> Result<Self> {
+    pub(super) fn new(
+        session: &Session,
+        name: &TableName,
+        attributes: &[&Attribute],
+        key: &[String],
+        structure: Structure,
+    ) -> Result<Self> {
         let columns = attributes.iter().map(|attribute| {
             let mut column = Column::new(&attribute.name, attribute.ty.clone());
             column.declared_type.clone_from(&attribute.declared_type);
+            column.id = u32::try_from(attribute.number).ok().filter(|&number| number > 0);
+            column.collation.clone_from(&attribute.collation);
+            column.numbering = attribute.numbering;
             column.nullable = attribute.nullable;
             column.default.clone_from(&attribute.default);
             column.backfill =
@@ -33,6 +43,7 @@ impl Shape {
         });
         let mut table = Table::new(name.clone(), columns);
         table.database.clone_from(&session.server.database);
+        table.structure = Arc::new(structure);
         for name in key {
             table.key.push(table.column(name).ok_or_else(|| {
                 Error::fatal("a column of the key is not among those that are read")
@@ -41,12 +52,11 @@ impl Shape {
                     .with_remedy("add it to the column list; a generated column can be in a key from PostgreSQL 18")
             })?);
         }
-        let described = table.columns.iter().map(|column| {
-            let labels = if let Type::Enum { labels } = innermost(&column.ty) { &labels[..] } else { &[] };
-            (&column.name, &column.declared_type, column.nullable, &column.default, labels)
-        });
+        let described = table.columns.iter();
+        let described =
+            described.map(|column| (column.id, &column.name, &column.declared_type, column.nullable, &column.default));
         Ok(Self {
-            fingerprint: fingerprint(&(described.collect::<Vec<_>>(), &table.key)),
+            fingerprint: fingerprint(&(described.collect::<Vec<_>>(), &table.key, &table.structure)),
             has_money: table.columns.iter().any(|column| matches!(innermost(&column.ty), Type::Money { .. })),
             table: Arc::new(table),
         })
@@ -54,26 +64,31 @@ impl Shape {
 
     /// The shape of a table as it is defined now.
     pub(super) fn of(session: &Session, table: &Definition) -> Result<Self> {
-        Self::new(session, &table.name, &delivered(session, table), table.key_columns(session.config.mode))
+        let key = table.key_columns(session.config.mode);
+        Self::new(session, &table.name, &delivered(session, table), key, table.structure.clone())
     }
 
     /// What the server sent, as text.
     #[inline]
     pub(super) fn text<'b>(&self, bytes: &'b [u8]) -> Result<&'b str> {
-        str::from_utf8(bytes)
+        simdutf8::basic::from_utf8(bytes)
             .map_err(|_| Error::fatal("the server sent text that is not UTF-8").in_table(&self.table.name))
     }
 
     /// Adds the value of the column at `index`, as the server printed it.
     #[inline]
     pub(super) fn push(&self, draft: &mut Draft<'_>, index: usize, text: &str) -> Result<()> {
-        match self.has_money.then(|| &self.table.columns[index]) {
-            Some(column) if matches!(innermost(&column.ty), Type::Money { .. }) => {
-                let unreadable = || Error::fatal("a malformed money value").in_table(&self.table.name);
-                draft.push(Cell::Value(&plain_money(&column.ty, text).ok_or_else(unreadable)?));
-            }
-            _ => draft.push(Cell::Value(text)),
+        if self.has_money && matches!(innermost(&self.table.columns[index].ty), Type::Money { .. }) {
+            return self.push_money(draft, index, text);
         }
+        draft.push(Cell::Value(text));
+        Ok(())
+    }
+
+    #[cold]
+    fn push_money(&self, draft: &mut Draft<'_>, index: usize, text: &str) -> Result<()> {
+        let unreadable = || Error::fatal("a malformed money value").in_table(&self.table.name);
+        draft.push(Cell::Value(&plain_money(&self.table.columns[index].ty, text).ok_or_else(unreadable)?));
         Ok(())
     }
 
@@ -86,16 +101,30 @@ impl Shape {
 
 /// Tells the targets, outside the stream, of those schemas that are new to them, and waits until that is durable.
 pub(super) async fn announce_all(shapes: &[Shape], lsn: u64, out: &Feed) -> Result<()> {
-    const LANE: &str = "schemas";
     let held = out.durable().borrow().clone();
-    let offset = Offset::from(held.furthest(LANE).map_or(1, |position| position.offset.0 + 1));
-    let mut batch = Batch::new(LANE);
-    let mut now = Transaction::default();
+    let mut new = shapes.iter().filter(|shape| announced(&held, &shape.table.name) != Some(shape.fingerprint));
+    send_notices(out, |batch, offset| new.try_for_each(|shape| shape.announce(batch, offset, lsn.into(), lsn))).await
+}
+
+/// Tells the targets that tables are [`Op::Ready`] or have met an [`Op::Drop`], and waits until that is durable.
+pub(super) async fn notify(op: Op, tables: &[Arc<Table>], lsn: u64, out: &Feed) -> Result<()> {
+    send_notices(out, |batch, offset| {
+        tables.iter().try_for_each(|table| batch.start(op, table, offset).at(lsn).finish())
+    })
+    .await
+}
+
+pub(super) async fn notify_dropped(names: Vec<TableName>, lsn: u64, out: &Feed) -> Result<()> {
+    notify(Op::Drop, &names.into_iter().map(|name| Arc::new(Table::new(name, []))).collect::<Vec<_>>(), lsn, out).await
+}
+
+async fn send_notices(out: &Feed, fill: impl FnOnce(&mut Batch, Offset) -> Result<()>) -> Result<()> {
+    const LANE: &str = "notices";
+    let offset = out.durable().borrow().furthest(LANE).map_or(1, |position| position.offset.0 + 1);
+    let (mut batch, mut now) = (Batch::new(LANE), Transaction::default());
     now.time_us = now_us();
     batch.begin(now);
-    for shape in shapes.iter().filter(|shape| announced(&held, &shape.table.name) != Some(shape.fingerprint)) {
-        shape.announce(&mut batch, offset, lsn.into(), lsn)?;
-    }
+    fill(&mut batch, offset.into())?;
     if !batch.is_empty() {
         out.send(batch).await?;
         out.flush().await?;
@@ -122,6 +151,12 @@ pub(super) fn delivered<'t>(session: &Session, table: &'t Definition) -> Vec<&'t
             && [wanted, published].into_iter().flatten().all(|list| list.contains(&attribute.name))
     });
     delivered.collect()
+}
+
+/// The condition that the rows which reach the targets meet.
+pub(super) fn row_filter<'a>(session: &'a Session, table: &'a Definition) -> &'a str {
+    let published = table.published.as_ref().and_then(|published| published.filter.as_deref());
+    published.or(session.selection.rules[table.rule].tables.filter.as_deref()).unwrap_or("true")
 }
 
 fn innermost(ty: &Type) -> &Type {

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use mightyetl_core::{Result, Type};
+use mightyetl_core::structure::{UserType, UserTypeKind};
+use mightyetl_core::{Result, TableName, Type};
 use serde::Deserialize;
 use tokio_postgres::Client;
 
@@ -19,7 +20,15 @@ struct Described {
     element: Option<u32>,
     delimiter: char,
     labels: Option<Vec<String>>,
+    schema: String,
+    /// `None` for a type that no target creates: a built-in one, an array, or one made of functions.
+    kind: Option<UserTypeKind>,
+    parts: Vec<u32>,
 }
+
+/// The types that the type `t` is built on, and zeros.
+const PARTS: &str = "ARRAY[t.typbasetype, t.typelem] || ARRAY(SELECT rngsubtype FROM pg_range WHERE rngtypid = t.oid)
+    || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0)";
 
 /// Some types, with all that they are built on.
 pub(super) struct Types {
@@ -32,17 +41,40 @@ impl Types {
         let query = format!(
             "WITH RECURSIVE wanted(oid) AS (
                 SELECT unnest({})
-                UNION SELECT unnest(ARRAY[t.typbasetype, t.typelem]) FROM wanted JOIN pg_type t USING (oid))
+                UNION SELECT unnest({PARTS}) FROM wanted JOIN pg_type t USING (oid))
             SELECT t.oid::int8, t.typname AS name, t.typnamespace = 'pg_catalog'::regnamespace AS built_in,
                 nullif(t.typbasetype, 0)::int8 AS base, t.typtypmod AS base_modifier, t.typdelim AS delimiter,
                 CASE WHEN t.typinput = 'array_in'::regproc THEN t.typelem::int8 END AS element,
-                CASE WHEN t.typtype = 'e' THEN
-                    ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder) END AS labels
-            FROM wanted JOIN pg_type t USING (oid)",
+                e.labels, n.nspname AS schema, ({PARTS})::int8[] AS parts,
+                CASE WHEN n.nspname IN ('pg_catalog', 'information_schema') OR t.typinput = 'array_in'::regproc THEN NULL
+                    WHEN x.extname IS NOT NULL THEN json_build_object('extension', x.extname)
+                    WHEN t.typtype = 'e' THEN json_build_object('enum', e.labels)
+                    WHEN t.typtype = 'd' THEN json_build_object('domain', format_type(t.typbasetype, t.typtypmod))
+                    WHEN t.typtype = 'r' THEN json_build_object('range',
+                        (SELECT format_type(rngsubtype, NULL) FROM pg_range WHERE rngtypid = t.oid))
+                    WHEN t.typtype = 'c' THEN json_build_object('composite', ARRAY(
+                        SELECT json_build_array(attname, format_type(atttypid, atttypmod)) FROM pg_attribute
+                        WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped ORDER BY attnum))
+                END AS kind
+            FROM wanted JOIN pg_type t USING (oid) JOIN pg_namespace n ON n.oid = t.typnamespace
+            LEFT JOIN pg_depend d ON d.classid = 'pg_type'::regclass AND d.objid = t.oid AND d.deptype = 'e'
+            LEFT JOIN pg_extension x ON x.oid = d.refobjid,
+            LATERAL (SELECT CASE WHEN t.typtype = 'e' THEN
+                ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder) END AS labels) e",
             oid_array(oids.into_iter().collect::<std::collections::BTreeSet<_>>())
         );
         let described = select::<Described>(client, &query).await?.into_iter().map(|ty| (ty.oid, ty)).collect();
         Ok(Self { described, money_scale })
+    }
+
+    /// Adds the user-defined types that a type is or is built on, each after its own parts.
+    pub(super) fn add_user_types(&self, oid: u32, found: &mut Vec<UserType>) {
+        let Some(ty) = self.described.get(&oid) else { return };
+        let name = TableName::new(&ty.schema, &ty.name);
+        if !ty.built_in && found.iter().all(|known| known.name != name) {
+            ty.parts.iter().for_each(|&part| self.add_user_types(part, found));
+            found.extend(ty.kind.clone().map(|kind| UserType { name, kind }));
+        }
     }
 
     pub(super) fn resolve(&self, oid: u32, modifier: i32) -> Type {

@@ -132,6 +132,22 @@ async fn s3_a_table_added_later_is_copied_while_the_others_stream() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn s3_a_table_is_added_only_between_its_writers_and_holds_no_other_up() {
+    let case = Case::new("CREATE TABLE first (id int PRIMARY KEY); CREATE TABLE t (LIKE first INCLUDING ALL)");
+    case.run(case.source().tables(["first"])).await;
+    let writer = case.session("BEGIN; INSERT INTO t VALUES (1)").await;
+    let handle = case.pipeline(case.source().tables(["first", "t"])).spawn();
+    case.db.execute("INSERT INTO first VALUES (1)");
+    case.await_change("insert first (1)");
+    assert_eq!(case.db.value("SELECT count(*) FROM pg_publication_rel"), "1");
+    writer.batch_execute("INSERT INTO t VALUES (2); COMMIT").await.unwrap();
+    within(handle.caught_up()).await.unwrap();
+    case.db.execute("INSERT INTO t VALUES (3)");
+    case.await_change("insert t (3)");
+    assert!(case.mirrors("t"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_table_created_under_a_pattern_is_copied_in_either_mode_once_it_is_ready() {
     for mode in [Mode::CopyAndFollow, Mode::Follow] {
         let case = Case::new("CREATE TABLE log_1 (id int PRIMARY KEY); CREATE TABLE other (id int)");

@@ -41,6 +41,21 @@ async fn p17_following_stops_at_a_rewrite_until_it_is_told_what_to_do() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn p17_a_new_column_is_announced_with_the_value_of_the_old_rows() {
+    for schema in [ITEMS, PARTITIONED] {
+        let case = Case::new(schema);
+        case.run(case.source()).await;
+        case.db.execute("ALTER TABLE t ADD c int DEFAULT 7; ALTER TABLE t ALTER c DROP DEFAULT");
+        let announced = mightyetl_core::filter(|change| {
+            let column = &change.table().columns[2];
+            Ok(change.op() == Op::Schema && (column.backfill.as_deref(), &column.default) == (Some("7"), &None))
+        });
+        within(case.pipeline(case.source()).transform(announced).until_caught_up().run()).await.unwrap();
+        assert_eq!(case.count(Op::Schema), 2);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn p18_a_swapped_table_is_copied_and_a_dropped_one_is_reported() {
     let case = Case::new(ITEMS);
     let handle = case.start(case.source().tables(["t"])).await;
@@ -64,6 +79,7 @@ async fn p18_a_table_that_was_out_of_the_publication_or_renamed_is_copied() {
     assert_eq!(case.run(case.source()).await, ["truncate t", "read t (1,6)"]);
     case.db.execute("UPDATE t SET p = 7; ALTER TABLE t RENAME TO u");
     assert_eq!(case.run(case.source()).await, ["update t (1,7)", "read u (1,7)"]);
+    assert_eq!((case.count(Op::Drop), case.count(Op::Ready)), (1, 3));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -40,7 +40,7 @@ async fn the_stream_passes_the_kit() {
         || PgSource::new(db.url()).mode(Mode::Follow).publication("p")
     })
     .await;
-    let shown: Vec<_> = delivered.iter().map(show).collect();
+    let shown: Vec<_> = delivered.iter().filter(|change| change.op != Op::Ready).map(show).collect();
     assert_eq!(
         shown[5..],
         ["insert t (5,a)", "update t (1,b)", "delete t (2,~)", "update t (3,~) (9,a)", "truncate t"]
@@ -252,10 +252,13 @@ async fn p16_each_row_keeps_the_schema_that_it_was_written_under() {
         case.target.changes().iter().map(|it| format!("{} {:?} {:?}", show(it), it.columns, it.key)).collect();
     let expected = [
         r#"schema t ["id", "v"] [0]"#,
+        r#"ready t ["id", "v"] [0]"#,
+        r#"schema t ["id", "v"] [0]"#,
         r#"insert t (1,a) ["id", "v"] [0]"#,
         r#"schema t ["id", "b"] [0]"#,
         r#"insert t (2,7) ["id", "b"] [0]"#,
         r#"schema t ["code", "b"] [0]"#,
+        r#"ready t ["code", "b"] [0]"#,
     ];
     assert_eq!(seen, expected);
 }

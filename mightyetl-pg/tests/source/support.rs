@@ -66,7 +66,7 @@ impl Case {
 
     /// Every change but the schemas, as `update t (1,~) (2,a)`, with `~` for an unchanged cell and `null`.
     pub fn seen(&self) -> Vec<String> {
-        self.target.changes().iter().filter(|change| change.op != Op::Schema).map(show).collect()
+        self.target.changes().iter().filter(|change| !change.op.is_notice()).map(show).collect()
     }
 
     pub fn await_change(&self, change: &str) {
@@ -201,7 +201,7 @@ impl Target for Valve {
     }
 
     async fn write(&mut self, batch: &Batch) -> Result<()> {
-        if batch.iter().any(|change| change.op() != Op::Schema) {
+        if batch.iter().any(|change| !change.op().is_notice()) {
             self.allowed.fetch_sub(1, Relaxed);
             while self.allowed.load(Relaxed) < 0 {
                 tokio::time::sleep(Duration::from_millis(10)).await;

@@ -22,7 +22,8 @@ async fn both_ways(case: Case, values: &[(&str, &str, &str)]) -> Vec<Type> {
     });
     within(case.pipeline(case.source()).transform(note).until_caught_up().run()).await.unwrap();
 
-    let changes = case.target.changes();
+    let mut changes = case.target.changes();
+    changes.retain(|change| change.op != Op::Ready);
     assert_eq!(changes.iter().map(|change| change.op).collect::<Vec<_>>(), [Op::Schema, Op::Read, Op::Insert]);
     let expected: Vec<_> =
         values.iter().map(|&(_, literal, text)| (literal != "NULL").then(|| text.to_owned())).collect();

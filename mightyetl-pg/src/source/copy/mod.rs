@@ -21,6 +21,7 @@ use self::plan::TableCopy;
 use super::catalog::{self, Definition};
 use super::ledger::{Ledger, Stage, wipe_lane};
 use super::session::{Session, log_end, select_one};
+use super::shape::Shape;
 use super::slot::{self, Snapshot};
 use super::{Mode, shape};
 use crate::Connection;
@@ -43,12 +44,15 @@ pub(super) async fn run(session: &Session, ledger: &mut Ledger, snapshot: Option
     out.context().report(|status| status.phase = Phase::Copying);
     let (first, moment) = first_reader(session, snapshot, out).await?;
     let survey = catalog::survey(&first, session).await?;
-    let mut tables = Vec::new();
+    let (mut tables, mut gone) = (Vec::new(), Vec::new());
     for (name, entry) in &mut ledger.tables {
         if matches!(entry.stage, Stage::Pending { .. } | Stage::Copying(_)) {
             match survey.tables.get(name) {
                 Some(table) if table.published.is_some() || session.config.mode == Mode::Copy => tables.push(table),
-                _ => entry.stage = Stage::Left,
+                found => {
+                    entry.stage = Stage::Left;
+                    gone.extend(found.is_none().then(|| name.clone()));
+                }
             }
         }
     }
@@ -71,6 +75,7 @@ pub(super) async fn run(session: &Session, ledger: &mut Ledger, snapshot: Option
     let others = (1..jobs.min(ranges.len())).map(|_| reader(session, Some(&moment.name), &locks));
     let readers = try_join_all(others).await?.into_iter().chain([first]);
 
+    shape::notify_dropped(gone, moment.lsn, out).await?;
     ledger.save(out, None).await?;
     shape::announce_all(&copies.iter().map(|copy| copy.shape.clone()).collect::<Vec<_>>(), moment.lsn, out).await?;
     wipe(&copies, &moment, out).await?;
@@ -90,7 +95,13 @@ pub(super) async fn run(session: &Session, ledger: &mut Ledger, snapshot: Option
     while let Some(done) = workers.join_next().await {
         done.map_err(|_| Error::fatal("a step panicked during the copy"))??;
     }
-    out.flush().await
+    out.flush().await?;
+    if session.config.mode == Mode::Copy {
+        // With no stream to follow, the tables are as whole as they will be.
+        let tables = tables.iter().map(|table| Ok(Shape::of(session, table)?.table)).collect::<Result<Vec<_>>>()?;
+        shape::notify(Op::Ready, &tables, moment.lsn, out).await?;
+    }
+    Ok(())
 }
 
 async fn first_reader(session: &Session, snapshot: Option<Snapshot>, out: &Feed) -> Result<(Connection, Moment)> {

@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use mightyetl_core::{Offset, Result, Resume, Transaction};
 use serde::Deserialize;
-use tokio_postgres::{Client, SimpleQueryMessage};
+use tokio_postgres::Client;
 
 use super::Moment;
 use super::progress::Progress;
 use super::range::Range;
-use crate::error::from_sql;
+use crate::ranges;
 use crate::source::catalog::{Definition, Survey};
 use crate::source::drift::Footprint;
 use crate::source::ledger::{Ledger, Plan, Stage};
 use crate::source::session::{Session, oid_array, select};
-use crate::source::shape::Shape;
-use crate::sql::{ident, literal};
+use crate::source::shape::{Shape, row_filter};
+use crate::sql::ident;
 
 /// Below this a range is not worth a query of its own.
 const LEAST_RANGE_BYTES: u64 = 8 << 20;
@@ -80,7 +80,7 @@ pub(super) async fn make(
             Stage::Copying(plan) if is_whole(plan, entry.footprint.oid, held) => continue,
             Stage::Copying(plan)
                 if ordered
-                    && plan.shape == shape.fingerprint
+                    && entry.key == table.key_columns(mode)
                     && entry.footprint.has_columns_of(&footprint)
                     && entry.footprint.drift(&footprint, session, table, false).await?.is_none() =>
             {
@@ -93,15 +93,14 @@ pub(super) async fn make(
                 let splits = ordered && count > 1 && jobs > 1;
                 let bounds = if splits { bounds(reader, table, &shape, count, &mut size).await? } else { Vec::new() };
                 (entry.footprint, entry.key) = (footprint, table.key_columns(mode).to_vec());
-                (entry.from, entry.overlap_until) = (moment.lsn, 0);
-                Plan { round, wipe, shape: shape.fingerprint, bounds }
+                (entry.from, entry.overlap_until, entry.ready) = (moment.lsn, 0, None);
+                Plan { round, wipe, bounds }
             }
         };
         entry.stage = Stage::Copying(plan.clone());
 
         let columns: Vec<_> = shape.table.columns.iter().map(|column| ident(&column.name)).collect();
-        let published = table.published.as_ref().and_then(|published| published.filter.as_deref());
-        let filter = published.or(session.selection.rules[table.rule].tables.filter.as_deref()).unwrap_or("true");
+        let filter = row_filter(session, table);
         let select = format!("SELECT {} FROM {} t WHERE ({filter}\n)", columns.join(", "), table.in_from());
         let mut transaction = Transaction::default();
         transaction.time_us = moment.time_us;
@@ -146,8 +145,7 @@ async fn sizes(reader: &Client, tables: &[&Definition]) -> Result<HashMap<u32, S
     Ok(select::<Size>(reader, &query).await?.into_iter().map(|size| (size.oid, size)).collect())
 }
 
-/// Keys that cut a table into about `count` equal ranges. They come from a sample, which the server puts in order, so
-/// neither the key's type nor gaps in it matter. The sample also improves the estimate of its rows.
+/// Keys that cut a table into about `count` equal ranges. Their sample also improves the estimate of its rows.
 async fn bounds(
     reader: &Client,
     table: &Definition,
@@ -155,17 +153,10 @@ async fn bounds(
     count: u64,
     size: &mut Size,
 ) -> Result<Vec<Vec<String>>> {
-    let share = ((count * SAMPLED_PAGES_PER_RANGE) as f64 / size.pages as f64).min(1.0);
-    let key = key_list(shape);
-    let query = format!("SELECT {key} FROM {} TABLESAMPLE SYSTEM ({}) ORDER BY {key}", table.in_from(), share * 100.0);
-    let messages = reader.simple_query(&query).await.map_err(from_sql)?;
-    let rows =
-        messages.iter().filter_map(|message| if let SimpleQueryMessage::Row(row) = message { Some(row) } else { None });
-    let rows: Vec<_> = rows.collect();
-    size.rows = rows.len() as f64 / share;
-    let step = rows.len().div_ceil(count as usize).max(1);
-    let cuts = rows.iter().step_by(step).skip(1);
-    Ok(cuts.map(|row| (0..row.len()).map(|index| row.get(index).unwrap_or_default().to_owned()).collect()).collect())
+    let share = (count * SAMPLED_PAGES_PER_RANGE) as f64 / size.pages as f64;
+    let (bounds, rows) = ranges::cuts(reader, &table.in_from(), &key_list(shape), count, share).await?;
+    size.rows = rows;
+    Ok(bounds)
 }
 
 fn key_list(shape: &Shape) -> String {
@@ -190,16 +181,8 @@ impl TableCopy {
     /// The statement that reads the keys after `after`, up to and including `last`.
     pub(super) fn statement(&self, after: Option<&[String]>, last: Option<&[String]>) -> String {
         let (table, key) = (&self.shape.table, key_list(&self.shape));
-        let mut query = self.select.clone();
-        for (comparison, bound) in [(">", after), ("<=", last)] {
-            let typed = |(value, &index): (&String, &usize)| {
-                format!("{}::{}", literal(value), table.columns[index].declared_type)
-            };
-            if let Some(bound) = bound {
-                let values: Vec<_> = bound.iter().zip(&table.key).map(typed).collect();
-                query += &format!(" AND ({key}) {comparison} ({})", values.join(", "));
-            }
-        }
+        let types: Vec<_> = table.key.iter().map(|&index| &*table.columns[index].declared_type).collect();
+        let mut query = self.select.clone() + &ranges::conditions(&key, &types, after, last);
         if self.ordered {
             query += &format!(" ORDER BY {key}");
         }

@@ -151,7 +151,7 @@ impl Assembler {
                 return Ok(Step::Done);
             }
             Message::Relation(ref relation) => {
-                router.define(relation);
+                router.define(relation, self.arriving.as_ref().map_or(u64::MAX, |arriving| arriving.commit));
                 return Ok(Step::Done);
             }
             Message::Type { .. } => return Ok(Step::Done),

@@ -4,7 +4,7 @@
 //! transactions at the same LSNs. So the checkpoint names the last transaction that the server sent, and the stream
 //! starts there if the slot still has it: that one must come again, and nothing else before the checkpoint.
 
-use mightyetl_core::{Error, Offset, Position, Result, Resume};
+use mightyetl_core::{Error, Lane, Offset, Position, Result, Resume};
 use serde::{Deserialize, Serialize};
 
 use crate::Lsn;
@@ -12,6 +12,13 @@ use crate::source::{ledger, slot};
 
 /// The lane of the log.
 pub(in crate::source) const WAL: &str = "wal";
+
+/// Where a pipeline stands once it has all that committed before this position.
+impl From<Lsn> for (Lane, Offset) {
+    fn from(lsn: Lsn) -> Self {
+        (WAL.into(), lsn.0.into())
+    }
+}
 
 /// The detail of a position in [`WAL`]. It is a stored format, under the ledger's version.
 #[derive(Clone, Copy, Serialize, Deserialize)]

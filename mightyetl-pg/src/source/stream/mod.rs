@@ -136,13 +136,17 @@ impl<'a> Follower<'a> {
             Some(assembler) => assembler,
             None => self.start().await?,
         };
-        let mut silent_ticks = 0;
+        let (mut silent_ticks, mut nudged, mut nudged_at) = (0, false, 0);
         loop {
             let goal = *until.borrow_and_update();
             self.drain(&mut assembler, goal).await?;
             let behind = self.pace.behind;
             if assembler.has_reached(goal) {
                 break;
+            }
+            if nudged && assembler.position() > nudged_at {
+                nudged = assembler.in_transaction();
+                assembler.cut_idle();
             }
             if !behind && assembler.cut_if_whole() {
                 self.send(&mut assembler, false).await?;
@@ -158,6 +162,12 @@ impl<'a> Follower<'a> {
                     self.check_silence(silent_ticks).await?;
                 }
                 Ok(()) = until.changed() => self.link.report(self.out, true).await?,
+                () = self.out.context().nudged() => {
+                    (nudged, nudged_at) = (true, assembler.position());
+                    assembler.cut_idle();
+                    self.send(&mut assembler, false).await?;
+                    self.link.report(self.out, true).await?;
+                }
                 read = self.pace.fill(stream) => {
                     read?;
                     silent_ticks = 0;

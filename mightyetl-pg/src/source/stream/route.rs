@@ -16,6 +16,9 @@ use crate::source::session::{Session, select};
 use crate::source::shape::{Shape, announced};
 use crate::source::types::Types;
 
+/// The number of a column that the catalog no longer has under its name.
+const UNKNOWN: i16 = 0;
+
 /// A table that is being streamed.
 pub(super) struct Tracked {
     pub(super) name: TableName,
@@ -44,7 +47,8 @@ pub(super) struct Router {
     /// `None` for a relation that is not streamed.
     pub(super) routes: BTreeMap<u32, Option<Route>>,
     pub(super) truncated: BTreeSet<TableName>,
-    relations: BTreeMap<u32, Relation>,
+    /// Each with the commit LSN of the transaction that brought it.
+    relations: BTreeMap<u32, (Relation, u64)>,
     survey: Option<Arc<Survey>>,
 }
 
@@ -72,17 +76,16 @@ impl Router {
         self.routes.clear();
     }
 
-    pub(super) fn define(&mut self, relation: &Relation) {
-        if self.relations.get(&relation.oid) != Some(relation) {
-            self.relations.insert(relation.oid, relation.clone());
-            self.routes.remove(&relation.oid);
-        }
+    /// The server describes a relation again after any change to it, also one that only the catalog shows.
+    pub(super) fn define(&mut self, relation: &Relation, commit: u64) {
+        self.relations.insert(relation.oid, (relation.clone(), commit));
+        self.routes.remove(&relation.oid);
     }
 
     /// Works out the route of a relation that has none.
     pub(super) async fn describe(&mut self, session: &Session, oid: u32) -> Result<()> {
         let undescribed = || Error::fatal(format!("the server sent a change of relation {oid} without describing it"));
-        let relation = self.relations.get(&oid).ok_or_else(undescribed)?;
+        let (relation, commit) = self.relations.get(&oid).ok_or_else(undescribed)?;
         let owner = |oid: u32| {
             let footprints = || self.tables.iter().map(|tracked| &tracked.entry.footprint);
             footprints()
@@ -94,19 +97,18 @@ impl Router {
             None => catalog::ancestors(&session.sql, oid).await?.into_iter().find_map(owner),
         };
         let route = match table {
-            Some(table) => Some(self.route(session, table, relation).await?),
+            Some(table) => Some(self.route(session, table, relation, *commit).await?),
             None => None,
         };
         self.routes.insert(oid, route);
         Ok(())
     }
 
-    async fn route(&self, session: &Session, table: usize, relation: &Relation) -> Result<Route> {
+    async fn route(&self, session: &Session, table: usize, relation: &Relation, commit: u64) -> Result<Route> {
         let Tracked { name, entry, .. } = &self.tables[table];
         let root = entry.footprint.oid;
-        let surveyed = self.survey.as_ref().and_then(|survey| survey.tables.get(name)).filter(|definition| {
-            definition.oid == root && relation.columns.iter().all(|column| agreed(definition, column).is_some())
-        });
+        let surveyed = self.survey.as_ref().filter(|survey| survey.lsn > commit);
+        let surveyed = surveyed.and_then(|survey| survey.tables.get(name)).filter(|definition| definition.oid == root);
         let definition = match surveyed {
             Some(definition) => Some(definition.clone()),
             None => catalog::define(&session.sql, session, [root]).await?.pop(),
@@ -116,17 +118,22 @@ impl Router {
         let mut fields = Vec::new();
         for (index, column) in relation.columns.iter().enumerate() {
             if wanted.is_none_or(|wanted| wanted.contains(&column.name)) {
-                let attribute = match definition.as_ref().and_then(|definition| agreed(definition, column)) {
-                    Some(attribute) => attribute.clone(),
-                    None => as_logged(session, relation, column).await?,
+                let attribute = match definition.as_ref().and_then(|definition| definition.attribute(&column.name)) {
+                    Some(now) if (now.type_oid, now.modifier) == (column.type_oid, column.type_modifier) => now.clone(),
+                    now => as_logged(session, relation, column, now).await?,
                 };
                 fields.push((index, attribute));
             }
         }
         if relation.oid != root {
             // A partition may have its columns in another order than its root.
-            fields.sort_by_key(|(_, attribute)| attribute.number);
+            fields.sort_by_key(|(_, attribute)| (attribute.number == UNKNOWN, attribute.number));
         }
+        if !fields.iter().map(|(_, attribute)| attribute.number).filter(|&number| number != UNKNOWN).is_sorted() {
+            // Names have since passed from one column to another, so they do not tell which column is which.
+            fields.iter_mut().for_each(|(_, attribute)| attribute.number = UNKNOWN);
+        }
+        let structure = definition.as_ref().map(|definition| definition.structure.clone()).unwrap_or_default();
         let current = definition.as_ref().map(|definition| definition.key_columns(session.config.mode));
         let key = key(relation, current, &entry.key);
         let (pick, attributes): (Vec<_>, Vec<_>) = fields.iter().map(|(index, attribute)| (*index, attribute)).unzip();
@@ -134,7 +141,7 @@ impl Router {
         let via_root = definition.as_ref().filter(|definition| definition.partitioned && relation.oid == root);
         Ok(Route {
             table,
-            shape: Shape::new(session, name, &attributes, &key)?,
+            shape: Shape::new(session, name, &attributes, &key, structure)?,
             width,
             pick: Some(pick).filter(|pick| !pick.iter().copied().eq(0..width)),
             whole_old_rows: via_root.map(Definition::logs_whole_rows),
@@ -142,13 +149,13 @@ impl Router {
     }
 }
 
-fn agreed<'d>(definition: &'d Definition, column: &RelationColumn) -> Option<&'d Attribute> {
-    let attribute = definition.attribute(&column.name)?;
-    ((attribute.type_oid, attribute.modifier) == (column.type_oid, column.type_modifier)).then_some(attribute)
-}
-
 /// A column that the catalog no longer has as it was.
-async fn as_logged(session: &Session, relation: &Relation, column: &RelationColumn) -> Result<Attribute> {
+async fn as_logged(
+    session: &Session,
+    relation: &Relation,
+    column: &RelationColumn,
+    now: Option<&Attribute>,
+) -> Result<Attribute> {
     #[derive(Deserialize)]
     struct Declared {
         name: String,
@@ -157,14 +164,16 @@ async fn as_logged(session: &Session, relation: &Relation, column: &RelationColu
     let declared = format!("SELECT format_type(oid, {modifier}) AS name FROM pg_type WHERE oid = {type_oid}");
     let declared = select::<Declared>(&session.sql, &declared).await?.pop();
     Ok(Attribute {
-        number: i16::MAX,
+        number: now.map_or(UNKNOWN, |now| now.number),
         name: column.name.clone(),
         type_oid,
         modifier,
         declared_type: declared.map_or("text".into(), |declared| declared.name),
         nullable: !column.in_identity || relation.identity == b'f',
         default: None,
-        backfill: None,
+        backfill: now.and_then(|now| now.backfill.clone()),
+        collation: None,
+        numbering: None,
         generated: None,
         readable: false,
         version: String::new(),

@@ -1,0 +1,272 @@
+//! Makes the target's tables, and keeps them like the source's.
+//!
+//! Every statement is built from a [`Table`], and runs in the transaction of the rows around it, together with a
+//! record of the definition that the table now follows. A change is the difference between that record and the next
+//! definition, so what a user has done to a table on purpose is left alone.
+//!
+//! A definition that comes with rows may be ahead of them in what the log does not describe: indexes, NOT NULL. Those
+//! are therefore only relaxed in mid-stream, and added when the source says that the table is ready.
+
+mod columns;
+mod complete;
+mod evolve;
+mod extras;
+mod record;
+mod types;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use mightyetl_core::structure::UserType;
+use mightyetl_core::{Context, Error, Result, Table, TableName};
+use serde::Deserialize;
+use tokio_postgres::Client;
+
+use self::columns::{Existing, Wanted};
+pub(crate) use self::complete::complete;
+use self::record::Record;
+pub(crate) use self::record::remove;
+use self::types::Types;
+use crate::Connection;
+use crate::error::from_sql;
+use crate::sql::{ident, qualified};
+
+/// Which changes to the source's tables a [`PgTarget`](crate::PgTarget) makes to its own.
+///
+/// Any other stops the pipeline with the statement to run, and it resumes once that has been run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SchemaChanges {
+    /// New tables, new columns, new enum labels and widened types.
+    #[default]
+    Additive,
+    /// Those, and dropped or renamed columns and tables.
+    All,
+    /// None, after the tables have first been made.
+    Stop,
+}
+
+/// Where a source's table goes.
+pub(crate) fn destination(name: &TableName) -> TableName {
+    TableName::new(if name.schema.is_empty() { "public" } else { &name.schema }, &name.name)
+}
+
+pub(crate) struct Tables {
+    pipeline: String,
+    changes: SchemaChanges,
+    /// Whether the source's SQL is ours too.
+    native: bool,
+    types: Types,
+    /// By destination.
+    records: HashMap<TableName, Record>,
+    /// The definition that each table was last prepared for, by its name in the source.
+    current: HashMap<TableName, Arc<Table>>,
+}
+
+impl Tables {
+    pub(crate) async fn open(connection: &Connection, pipeline: &Context, changes: SchemaChanges) -> Result<Self> {
+        Ok(Self {
+            pipeline: pipeline.name().into(),
+            changes,
+            native: pipeline.catalog().system == "postgresql",
+            types: Types::new(connection.settings().clone()),
+            records: record::load(connection, pipeline.name()).await?,
+            current: HashMap::new(),
+        })
+    }
+
+    pub(crate) fn is_current(&self, table: &Arc<Table>) -> bool {
+        self.current.get(&table.name).is_some_and(|current| Arc::ptr_eq(current, table))
+    }
+
+    /// Makes the table, or brings it in line with this definition.
+    pub(crate) async fn prepare(&mut self, client: &Client, table: &Arc<Table>) -> Result<()> {
+        if self.current.get(&table.name).is_none_or(|current| current != table) {
+            self.reconcile(client, table).await.map_err(|error| error.in_table(&table.name))?;
+        }
+        self.current.insert(table.name.clone(), table.clone());
+        Ok(())
+    }
+
+    async fn reconcile(&mut self, client: &Client, table: &Table) -> Result<()> {
+        let name = destination(&table.name);
+        let wanted = Wanted::all(table, self.native)?;
+        let (existing, recorded) = (Existing::all(client, &name).await?, self.records.get(&name).cloned());
+        let mut record = recorded.clone().unwrap_or_default();
+        match existing {
+            None => {
+                let create = columns::create(&name, &wanted, &[]);
+                // The tables of the first run are not a change.
+                let follows = self.changes != SchemaChanges::Stop || self.records.values().all(|record| !record.ready);
+                self.types.provide(&name.schema, self.user_types(table), follows).await?;
+                if !follows {
+                    return Err(refusal("the source has a new table", &[create]));
+                }
+                self.create(client, table, &wanted, &create, &mut record).await?;
+                // Rows that were written before are gone with their table.
+                record.stale = recorded.is_some();
+            }
+            Some(existing) if recorded.is_none() => {
+                let missing = wanted.iter().filter(|column| existing.iter().all(|has| has.name != column.name));
+                let statements: Vec<_> = missing.map(|column| column.add(&name)).collect();
+                if !statements.is_empty() {
+                    return Err(refusal("the target's table lacks a column of the source's", &statements));
+                }
+            }
+            Some(existing) => {
+                let follows = self.changes != SchemaChanges::Stop;
+                self.types.provide(&name.schema, self.user_types(table), follows).await?;
+                if record.made {
+                    extras::drop_outdated(client, table, self.native, &mut record).await?;
+                }
+                evolve::follow(client, &name, &wanted, existing, self.changes, &mut record).await?;
+                if record.made {
+                    extras::drop_outdated_key(client, table, &mut record).await?;
+                }
+            }
+        }
+        record.follow(&wanted);
+        self.save(client, name, record).await
+    }
+
+    async fn create(
+        &self,
+        client: &Client,
+        table: &Table,
+        wanted: &[Wanted],
+        plain: &str,
+        record: &mut Record,
+    ) -> Result<()> {
+        let name = destination(&table.name);
+        *record = Record { made: true, loaded: true, ..Record::default() };
+        // Generated columns take their places among the others, unless they need something that the target lacks.
+        let generated = extras::generated(table, self.native);
+        let placed: Vec<_> = generated.iter().map(|(id, column, _)| (*id, column.clone())).collect();
+        if !placed.is_empty() && attempt(client, &columns::create(&name, wanted, &placed)).await?.is_ok() {
+            record.extras.extend(generated.into_iter().map(|(.., extra)| (extra.create, extra.drop)));
+        } else {
+            run(client, plain).await?;
+        }
+        columns::set_defaults(client, &name, wanted).await
+    }
+
+    /// Builds the key of a table that it made, which changes are looked up by. Returns whether it did so just now.
+    pub(crate) async fn ensure_key(&mut self, client: &Client, table: &Table) -> Result<bool> {
+        let name = destination(&table.name);
+        match self.records.get(&name) {
+            Some(record) if record.stale => Err(stale(table)),
+            Some(record) if record.made && record.key.is_none() && !table.key.is_empty() => {
+                let mut record = record.clone();
+                extras::build_key(client, table, &mut record).await.map_err(|error| error.in_table(&table.name))?;
+                self.save(client, name, record).await.map(|()| true)
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// Builds the key, indexes and generated columns that a table of its own making still lacks.
+    pub(crate) async fn ready(&mut self, client: &Client, table: &Arc<Table>) -> Result<()> {
+        self.prepare(client, table).await?;
+        self.ensure_key(client, table).await?;
+        let name = destination(&table.name);
+        let mut record = Record { ready: true, ..self.records[&name].clone() };
+        if record.made {
+            extras::build(client, table, self.native, &mut record)
+                .await
+                .map_err(|error| error.in_table(&table.name))?;
+        }
+        self.save(client, name, record).await
+    }
+
+    /// Notes that a copy starts over. It loads faster without indexes, and may break unique ones until it is ready.
+    pub(crate) async fn emptied(&mut self, client: &Client, table: &Table) -> Result<()> {
+        let name = destination(&table.name);
+        let Some(mut record) = self.records.get(&name).cloned() else { return Ok(()) };
+        record.stale = false;
+        extras::drop_indexes(client, &name, &mut record).await?;
+        self.save(client, name, record).await
+    }
+
+    pub(crate) async fn dropped(&mut self, client: &Client, source: &TableName) -> Result<()> {
+        let name = destination(source);
+        let Some(record) = self.records.get(&name) else { return Ok(()) };
+        if Existing::all(client, &name).await?.is_some() {
+            let statement = format!("DROP TABLE {}", qualified(&name));
+            if self.changes != SchemaChanges::All || !record.made {
+                let cause = "the table was dropped or renamed in the source (to keep its rows, rename it instead)";
+                return Err(refusal(cause, &[statement]).in_table(source));
+            }
+            run(client, &statement).await.map_err(|error| error.in_table(source))?;
+        }
+        self.current.remove(source);
+        self.records.remove(&name);
+        record::delete(client, &self.pipeline, &name).await
+    }
+
+    /// Builds the keys that a finite source has left unbuilt.
+    pub(crate) async fn finish(&mut self, client: &Client) -> Result<()> {
+        for table in self.current.values().cloned().collect::<Vec<_>>() {
+            self.ensure_key(client, &table).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether the pipeline has put rows of its own into a table.
+    pub(crate) fn is_loaded(&self, source: &TableName) -> bool {
+        self.records.get(&destination(source)).is_some_and(|record| record.loaded)
+    }
+
+    pub(crate) async fn set_loaded(&mut self, client: &Client, source: &TableName) -> Result<()> {
+        let name = destination(source);
+        let record = Record { loaded: true, ..self.records.get(&name).cloned().unwrap_or_default() };
+        self.save(client, name, record).await
+    }
+
+    fn user_types<'t>(&self, table: &'t Table) -> &'t [UserType] {
+        if self.native { &table.structure.types } else { &[] }
+    }
+
+    async fn save(&mut self, client: &Client, name: TableName, record: Record) -> Result<()> {
+        if self.records.get(&name) != Some(&record) {
+            record::save(client, &self.pipeline, &name, &record).await?;
+            self.records.insert(name, record);
+        }
+        Ok(())
+    }
+}
+
+fn stale(table: &Table) -> Error {
+    Error::needs_copy(&table.name, "the target's table cannot be brought up to date from changes alone")
+}
+
+/// The error for a change that is not followed.
+fn refusal(cause: &str, statements: &[String]) -> Error {
+    Error::fatal(cause)
+        .with_remedy(format!("run this in the target, and then the pipeline: {};", statements.join("; ")))
+}
+
+fn alter(table: &TableName, action: impl std::fmt::Display) -> String {
+    format!("ALTER TABLE {} {action}", qualified(table))
+}
+
+fn alter_column(table: &TableName, column: &str, action: impl std::fmt::Display) -> String {
+    alter(table, format!("ALTER COLUMN {} {action}", ident(column)))
+}
+
+/// Runs one statement. The extended protocol takes no second one, whatever an expression from the source holds.
+async fn run(client: &Client, statement: &str) -> Result<()> {
+    client.query_typed(statement, &[]).await.map(drop).map_err(from_sql)
+}
+
+/// Runs a statement that the rows can do without. The inner error is its refusal, which leaves the transaction usable.
+async fn attempt(client: &Client, statement: &str) -> Result<Result<()>> {
+    client.batch_execute("SAVEPOINT attempt").await.map_err(from_sql)?;
+    match run(client, statement).await {
+        Err(error) if error.is_transient() => Err(error),
+        outcome => {
+            let end = if outcome.is_ok() { "RELEASE attempt" } else { "ROLLBACK TO attempt; RELEASE attempt" };
+            client.batch_execute(end).await.map_err(from_sql)?;
+            Ok(outcome)
+        }
+    }
+}
