@@ -23,10 +23,11 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let order = move |Path(id): Path<i64>| async move { orders.get(&id).map(Json).ok_or(StatusCode::NOT_FOUND) };
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
     println!("try http://{}/orders/1", listener.local_addr()?);
+    let service = axum::serve(listener, axum::Router::new().route("/orders/{id}", get(order)));
     // A cache whose pipeline has failed would go stale, so the service ends with it.
     tokio::select! {
-        served = axum::serve(listener, axum::Router::new().route("/orders/{id}", get(order))) => served?,
-        ended = pipeline.wait() => _ = ended?,
+        served = service => served?,
+        ended = pipeline.wait() => ended.map(drop)?,
     }
     Ok(())
 }

@@ -78,7 +78,14 @@ impl Context {
     /// The context of a pipeline with this name, for calling a source or a target by hand.
     pub fn new(name: &str) -> Self {
         let status = watch::Sender::new(Status::default());
-        Self { name: name.into(), limits: Limits::default(), catalog: Arc::default(), status, has_steps: false, nudges: Arc::default() }
+        Self {
+            name: name.into(),
+            limits: Limits::default(),
+            catalog: Arc::default(),
+            status,
+            has_steps: false,
+            nudges: Arc::default(),
+        }
     }
 
     /// The pipeline's name, under which its ends keep whatever they store.

@@ -68,10 +68,7 @@ impl Job {
 
     /// Starts a command after `adjust` has had its say, for instance on where the output goes.
     pub fn start_with(&self, words: &str, adjust: impl FnOnce(&mut Command)) -> Running {
-        let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
-        let mut command = self.command(words);
-        adjust(command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap()));
-        Running { child: command.spawn().unwrap(), stdout, stderr }
+        Running::start_with(&mut self.command(words), adjust)
     }
 
     /// Runs a command to its end.
@@ -120,6 +117,17 @@ pub struct Running {
 }
 
 impl Running {
+    /// Starts any program, and keeps its output.
+    pub fn start(command: &mut Command) -> Self {
+        Self::start_with(command, |_| {})
+    }
+
+    fn start_with(command: &mut Command, adjust: impl FnOnce(&mut Command)) -> Self {
+        let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        adjust(command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap()));
+        Self { child: command.spawn().unwrap(), stdout, stderr }
+    }
+
     pub fn stdout(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.stdout).unwrap()).into_owned()
     }

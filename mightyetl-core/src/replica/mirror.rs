@@ -173,11 +173,8 @@ impl Mirror {
                 let rows = self.rows.clone();
                 self.clear(trail);
                 for row in rows.keys() {
-                    let had = old.cells(row);
-                    let cells: Vec<_> = (origins.iter().zip(&table.columns))
-                        .map(|(origin, column)| origin.map_or(column.backfill.as_deref(), |origin| had[origin]))
-                        .collect();
-                    self.put(self.store(&cells, &shape));
+                    let cells = old.convert(row, table, &origins);
+                    self.put(self.store(&cells.iter().map(Option::as_deref).collect::<Vec<_>>(), &shape));
                     consume_budget().await;
                 }
             }

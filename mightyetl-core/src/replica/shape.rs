@@ -68,7 +68,19 @@ impl Shape {
 
     /// Whether rows stored under `old` are already as this shape stores them.
     pub(super) fn stores_like(&self, old: &Self, origins: &[Option<usize>]) -> bool {
-        self.key == old.key && origins.iter().copied().eq((0..old.columns.len()).map(Some))
+        self.key == old.key
+            && origins.iter().copied().eq((0..old.columns.len()).map(Some))
+            && old.columns.iter().zip(&self.columns).all(|(old, new)| respelling(&old.ty, &new.ty).is_none())
+    }
+
+    /// A row that is stored under this shape, as the cells that it has in `table`.
+    pub(super) fn convert(&self, row: &Stored, table: &Table, origins: &[Option<usize>]) -> Vec<Option<String>> {
+        let cells = self.cells(row);
+        let convert = |(origin, new): (&Option<usize>, &Column)| match *origin {
+            Some(origin) => cells[origin].map(respelling(&self.columns[origin].ty, &new.ty).unwrap_or(str::to_owned)),
+            None => new.backfill.clone(),
+        };
+        origins.iter().zip(&table.columns).map(convert).collect()
     }
 
     /// Whether going from this shape to `table` may have given the source's rows values that no change carries.
@@ -90,5 +102,18 @@ impl Shape {
             }
         }
         Ok(())
+    }
+}
+
+/// A timestamp can gain or lose its time zone without the source rewriting a row, and yet its text changes.
+fn respelling(old: &Type, new: &Type) -> Option<fn(&str) -> String> {
+    match (old, new) {
+        (Type::Timestamp { .. }, Type::TimestampTz { .. }) => Some(|text| match text.strip_suffix(" BC") {
+            Some(time) => format!("{time}+00 BC"),
+            None if text.ends_with("infinity") => text.to_owned(),
+            None => format!("{text}+00"),
+        }),
+        (Type::TimestampTz { .. }, Type::Timestamp { .. }) => Some(|text| text.replace("+00", "")),
+        _ => None,
     }
 }
