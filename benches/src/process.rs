@@ -1,7 +1,7 @@
 //! CPU time and memory of processes, from Linux's `/proc`.
 
 use std::fs;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
 /// What one contender's process used.
@@ -21,8 +21,23 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
+        Self::start(command.stdin(Stdio::null()).stdout(Stdio::null()))
+    }
+
+    /// With pipes to its standard input and output.
+    pub fn spawn_piped(command: &mut Command) -> (Self, ChildStdin, ChildStdout) {
+        let mut process = Self::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()));
+        let (input, output) = process.child.stdin.take().zip(process.child.stdout.take()).expect("two pipes");
+        (process, input, output)
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    fn start(command: &mut Command) -> Self {
         let start = Instant::now();
-        let child = command.stdin(Stdio::null()).stdout(Stdio::null()).spawn();
+        let child = command.spawn();
         let child = child.unwrap_or_else(|error| panic!("cannot run {}: {error}", command.get_program().display()));
         Self { child, start, rss_mib: 0.0 }
     }

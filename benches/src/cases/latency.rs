@@ -19,9 +19,9 @@ use crate::source::Source;
 use crate::workload::{Condition, Workload, script};
 use crate::{Bench, Case};
 
-const RATE: u64 = 5_000;
+pub const RATE: u64 = 5_000;
 /// The first changes of each run, which do not count.
-const SETTLING: u64 = 3 * RATE;
+pub const SETTLING: u64 = 3 * RATE;
 
 const EMPTY: &str =
     "CREATE PUBLICATION p FOR TABLE orders, done; SELECT pg_create_logical_replication_slot('s', 'pgoutput')";
@@ -91,7 +91,7 @@ fn write_and_receive(source: &Source, consumer: &BaseConsumer) -> HashMap<Vec<u8
     arrivals
 }
 
-fn p99(source: &Source, arrivals: &HashMap<Vec<u8>, f64>) -> f64 {
+pub fn p99(source: &Source, arrivals: &HashMap<Vec<u8>, f64>) -> f64 {
     let rows = source.db.query(&format!(
         r#"SELECT format('{{"id":%s}}', id), extract(epoch FROM pg_xact_commit_timestamp(xmin))
            FROM orders WHERE id > {SETTLING} ORDER BY id"#
