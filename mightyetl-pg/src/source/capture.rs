@@ -8,7 +8,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mightyetl_core::{Error, Feed, Offset, Op, Phase, Result, Resume};
+use mightyetl_core::{Error, Feed, Offset, Phase, Result, Resume};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::catalog::{self, Survey};
@@ -277,7 +277,7 @@ impl Capture<'_> {
                 ready.push(table);
             }
         }
-        self.follower.during(shape::notify(Op::Ready, &ready, position, out)).await?;
+        self.follower.during(shape::notify_ready(&ready, position, out)).await?;
         Ok(all_ready)
     }
 

@@ -26,6 +26,7 @@ use mightyetl_core::{Catalog, Context, Error, Feed, LogStatus, Result, Resume, S
 use secrecy::SecretString;
 use serde::Deserialize;
 
+use self::ledger::Ledger;
 use self::lock::Lock;
 pub use self::selection::Tables;
 use self::session::Session;
@@ -70,6 +71,8 @@ pub struct PgSource {
     reopened: bool,
     /// Tables for which the log has a row with values missing. The stream stops before it, until they are dealt with.
     incomplete: BTreeSet<TableName>,
+    /// The tables that the last attempt read.
+    streamed: Vec<TableName>,
 }
 
 /// What outlives a cancelled run, for the last acknowledgement.
@@ -103,7 +106,7 @@ impl Config {
 
 impl From<Config> for PgSource {
     fn from(config: Config) -> Self {
-        Self { config, open: None, reopened: false, incomplete: BTreeSet::new() }
+        Self { config, open: None, reopened: false, incomplete: BTreeSet::new(), streamed: Vec::new() }
     }
 }
 
@@ -196,6 +199,7 @@ impl Source for PgSource {
     }
 
     async fn close(&mut self, durable: &Resume) {
+        self.streamed = Ledger::load(durable).map(|ledger| ledger.tables.into_keys().collect()).unwrap_or_default();
         if let Some(mut open) = self.open.take() {
             open.link.close(durable).await;
         }
@@ -217,7 +221,9 @@ impl Source for PgSource {
             return Err(Error::config("in `mode: copy` only the whole job can run again")
                 .with_remedy("use `mightyetl run FILE --again`"));
         }
-        publication::request_copy(&self.connect(pipeline).await?, table).await
+        let session = self.connect(pipeline).await?;
+        let was_read = self.streamed.iter().any(|name| name.to_string() == table);
+        publication::request_copy(&session, table, was_read).await
     }
 
     async fn proof(&self, pipeline: &Context) -> Result<Option<Box<dyn SourceProof>>> {

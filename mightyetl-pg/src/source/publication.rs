@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use mightyetl_core::{Error, Result};
+use mightyetl_core::{Error, Result, TableName};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::Client;
 
@@ -100,7 +100,7 @@ pub(super) async fn update(
     let name = ident(&session.publication);
     let members: BTreeSet<u32> = found.iter().flat_map(|found| &found.members).map(|member| member.table).collect();
     let mut filters = found.map(|found| found.notes.filters.clone()).unwrap_or_default();
-    let (mut kept, mut added, mut locked) = (BTreeSet::new(), Vec::new(), Vec::new());
+    let (mut kept, mut touched, mut added, mut locked) = (BTreeSet::new(), Vec::new(), Vec::new(), Vec::new());
     for table in survey.tables.values() {
         // PostgreSQL 12 publishes only the partitions themselves.
         let parts = match session.server.version {
@@ -114,6 +114,7 @@ pub(super) async fn update(
                 kept.insert(oid);
                 continue;
             }
+            touched.push(&table.name);
             locked.push(part.clone());
             added.push(filter.map_or(part.clone(), |filter| format!("{part} WHERE ({filter}\n)")));
             match filter {
@@ -146,7 +147,17 @@ pub(super) async fn update(
     if statements.is_empty() {
         return Ok(false);
     }
+    // After a long backlog, a name may be another table's, one that publishing would make unwritable.
+    let is_outdated = async || {
+        let now = catalog::survey(&session.sql, session).await?;
+        let has_changed = |name: &&TableName| now.tables.get(name) != survey.tables.get(name);
+        Ok::<_, Error>(is_reading && (now.publication != survey.publication || touched.iter().any(has_changed)))
+    };
+    if is_outdated().await? {
+        return Ok(true);
+    }
     match edit(session, &statements, |notes| (notes.made, notes.filters) = (true, filters)).await {
+        Err(_) if is_outdated().await? => Ok(true),
         Err(error) if is_reading && error.is_transient() => {
             tracing::warn!("{}; trying again shortly", error.cause());
             Ok(true)
@@ -182,15 +193,17 @@ pub(super) async fn edit(session: &Session, statements: &[String], change: impl 
     connection.batch_execute(&commit).await.map_err(failed)
 }
 
-pub(super) async fn request_copy(session: &Session, table: &str) -> Result<()> {
+/// Notes a request to copy a table again. One that `was_read` may since have been dropped, which the copy then finds.
+pub(super) async fn request_copy(session: &Session, table: &str, was_read: bool) -> Result<()> {
     let survey = catalog::survey(&session.sql, session).await?;
     let names: Vec<_> = survey.tables.keys().collect();
     let name = Pattern::parse(table)?.pick(&names, |name| name).filter(|_| !table.trim().ends_with('*'));
+    let name = name.map(ToString::to_string).or_else(|| was_read.then(|| table.into()));
     let name = name.ok_or_else(|| Error::config(format!("the pipeline reads no table named {table}")))?;
     if survey.publication.is_none() {
         return Err(Error::fatal("the pipeline has not run yet").with_remedy("start it with `mightyetl run FILE`"));
     }
-    edit(session, &[], |notes| *notes.copies.entry(name.to_string()).or_default() += 1).await
+    edit(session, &[], |notes| *notes.copies.entry(name).or_default() += 1).await
 }
 
 pub(super) fn missing(session: &Session) -> Error {

@@ -18,25 +18,31 @@ pub(super) fn admit(session: &Session, ledger: &mut Ledger, survey: &Survey, rev
     let mode = session.config.mode;
     let unlisted = ledger.tables.iter_mut().filter(|(name, _)| session.selection.rule_for(name).is_none());
     unlisted.for_each(|(_, entry)| entry.stage = Stage::Left);
+    for (name, entry) in ledger.tables.iter_mut().filter(|(_, entry)| entry.stage != Stage::Left) {
+        if entry.requests != requests(survey, name) {
+            (entry.stage, entry.requests) = (Stage::Pending { wipe: true }, requests(survey, name));
+        }
+    }
     let current = ledger.tables.values().filter(|entry| entry.stage != Stage::Left);
     let taken: BTreeSet<u32> = current.map(|entry| entry.footprint.oid).collect();
 
     let readable = |table: &&Definition| review.is_ready(table) && (mode == Mode::Copy || table.published.is_some());
     for table in survey.tables.values().filter(readable) {
-        let requests = requests(survey, table);
+        let requests = requests(survey, &table.name);
         // Changes made between a table's creation and our seeing it are not in the stream, whatever the mode.
         let rule = session.selection.rules[table.rule].text();
         let created = ledger.header.as_ref().is_some_and(|header| header.patterns.iter().any(|known| known == rule));
         let start = |wipe| if mode != Mode::Follow || created { Stage::Pending { wipe } } else { Stage::Live };
-        let stage = match ledger.tables.get(&table.name).map(|entry| (&entry.stage, entry.requests)) {
+        let stage = match ledger.tables.get(&table.name).map(|entry| &entry.stage) {
             // A renamed table streams under its old name until the stream reaches the rename.
-            None | Some((Stage::Left, _)) if taken.contains(&table.oid) => continue,
+            None | Some(Stage::Left) if taken.contains(&table.oid) => continue,
             None => start(started_again && ledger.header.is_none()),
-            Some((Stage::Left, _)) => start(true),
-            Some((_, heeded)) if heeded != requests => Stage::Pending { wipe: true },
+            Some(Stage::Left) => start(true),
             Some(_) => continue,
         };
-        let (footprint, key) = (Footprint::of(session, survey, table), table.key_columns(mode).to_vec());
+        // Until it is copied, a table keeps the footprint of what the targets have.
+        let earlier = ledger.tables.get(&table.name).filter(|_| stage != Stage::Live).map(|entry| entry.footprint.clone());
+        let (footprint, key) = (earlier.unwrap_or_else(|| Footprint::of(session, survey, table)), table.key_columns(mode).to_vec());
         ledger.tables.insert(table.name.clone(), Entry::new(table.name.clone(), stage, footprint, key, requests));
     }
 }
@@ -85,7 +91,7 @@ pub(super) async fn inspect(
             continue;
         };
         // It is about to be published, or to be copied anyway.
-        if table.published.is_none() || entry.requests != requests(survey, table) {
+        if table.published.is_none() || entry.requests != requests(survey, name) {
             continue;
         }
         let now = Footprint::of(session, survey, table);
@@ -97,6 +103,7 @@ pub(super) async fn inspect(
                 OnDrift::Copy => {
                     tracing::warn!(pipeline = pipeline.name(), "{cause}; copying it again");
                     entry.stage = Stage::Pending { wipe: true };
+                    continue;
                 }
             }
         }
@@ -105,7 +112,7 @@ pub(super) async fn inspect(
     Ok(gone)
 }
 
-fn requests(survey: &Survey, table: &Definition) -> u64 {
+fn requests(survey: &Survey, table: &TableName) -> u64 {
     let notes = survey.publication.as_ref().map(|publication| &publication.notes);
-    notes.and_then(|notes| notes.copies.get(&table.name.to_string())).copied().unwrap_or(0)
+    notes.and_then(|notes| notes.copies.get(&table.to_string())).copied().unwrap_or(0)
 }

@@ -106,16 +106,21 @@ pub(super) async fn announce_all(shapes: &[Shape], lsn: u64, out: &Feed) -> Resu
     send_notices(out, |batch, offset| new.try_for_each(|shape| shape.announce(batch, offset, lsn.into(), lsn))).await
 }
 
-/// Tells the targets that tables are [`Op::Ready`] or have met an [`Op::Drop`], and waits until that is durable.
-pub(super) async fn notify(op: Op, tables: &[Arc<Table>], lsn: u64, out: &Feed) -> Result<()> {
+/// Tells the targets that tables are ready, and waits until that is durable.
+pub(super) async fn notify_ready(tables: &[Arc<Table>], lsn: u64, out: &Feed) -> Result<()> {
     send_notices(out, |batch, offset| {
-        tables.iter().try_for_each(|table| batch.start(op, table, offset).at(lsn).finish())
+        tables.iter().try_for_each(|table| batch.start(Op::Ready, table, offset).at(lsn).finish())
     })
     .await
 }
 
+/// Tells the targets that tables are gone, and waits until that is durable.
 pub(super) async fn notify_dropped(names: Vec<TableName>, lsn: u64, out: &Feed) -> Result<()> {
-    notify(Op::Drop, &names.into_iter().map(|name| Arc::new(Table::new(name, []))).collect::<Vec<_>>(), lsn, out).await
+    let drop = |batch: &mut Batch, offset, name| {
+        batch.forget(announcement_lane(&name));
+        batch.start(Op::Drop, &Arc::new(Table::new(name, [])), offset).at(lsn).finish()
+    };
+    send_notices(out, |batch, offset| names.into_iter().try_for_each(|name| drop(batch, offset, name))).await
 }
 
 async fn send_notices(out: &Feed, fill: impl FnOnce(&mut Batch, Offset) -> Result<()>) -> Result<()> {
@@ -159,7 +164,7 @@ pub(super) fn row_filter<'a>(session: &'a Session, table: &'a Definition) -> &'a
     published.or(session.selection.rules[table.rule].tables.filter.as_deref()).unwrap_or("true")
 }
 
-fn innermost(ty: &Type) -> &Type {
+pub(super) fn innermost(ty: &Type) -> &Type {
     if let Type::Array { element, .. } = ty { innermost(element) } else { ty }
 }
 

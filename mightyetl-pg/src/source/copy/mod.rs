@@ -48,7 +48,11 @@ pub(super) async fn run(session: &Session, ledger: &mut Ledger, snapshot: Option
     for (name, entry) in &mut ledger.tables {
         if matches!(entry.stage, Stage::Pending { .. } | Stage::Copying(_)) {
             match survey.tables.get(name) {
-                Some(table) if table.published.is_some() || session.config.mode == Mode::Copy => tables.push(table),
+                Some(table) if table.published.is_some() || session.config.mode == Mode::Copy => {
+                    // The table that the targets know by this name is gone, and this one's columns are not its columns.
+                    gone.extend((table.oid != entry.footprint.oid).then(|| name.clone()));
+                    tables.push(table);
+                }
                 found => {
                     entry.stage = Stage::Left;
                     gone.extend(found.is_none().then(|| name.clone()));
@@ -99,7 +103,7 @@ pub(super) async fn run(session: &Session, ledger: &mut Ledger, snapshot: Option
     if session.config.mode == Mode::Copy {
         // With no stream to follow, the tables are as whole as they will be.
         let tables = tables.iter().map(|table| Ok(Shape::of(session, table)?.table)).collect::<Result<Vec<_>>>()?;
-        shape::notify(Op::Ready, &tables, moment.lsn, out).await?;
+        shape::notify_ready(&tables, moment.lsn, out).await?;
     }
     Ok(())
 }

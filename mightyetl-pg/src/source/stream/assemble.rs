@@ -237,6 +237,12 @@ impl Assembler {
         router: &mut Router,
     ) -> Result<Step> {
         let Some(route) = router.routes.get(&relation) else { return Ok(Step::Describe(relation)) };
+        if let (Some(route), Some(new), Some(Arriving { commit, .. })) = (route, new, &self.arriving)
+            && route.is_outdated_by(new, *commit)
+        {
+            router.outdate(relation, *commit);
+            return Ok(Step::Describe(relation));
+        }
         let offset = self.count()?;
         let Some(route) = route else { return Ok(Step::Done) };
         let table = &mut router.tables[route.table];

@@ -54,7 +54,7 @@ impl Pace {
 pub(super) async fn is_nearby(replication: &mut Replication) -> Result<bool> {
     for _ in 0..8 {
         let asked = Instant::now();
-        replication.query("").await?;
+        replication.query("SHOW port").await?;
         match asked.elapsed() {
             took if took < NEARBY => return Ok(true),
             took if took > 25 * NEARBY => break,

@@ -6,14 +6,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use mightyetl_core::{Error, Result, Resume, TableName};
+use mightyetl_core::value::{Token, array};
+use mightyetl_core::{Error, Result, Resume, TableName, Type};
 use serde::Deserialize;
 
-use crate::pgoutput::{Relation, RelationColumn};
+use crate::pgoutput::{Field, Relation, RelationColumn, Tuple};
 use crate::source::catalog::{self, Attribute, Definition, Survey};
 use crate::source::ledger::{Entry, Ledger, Stage};
 use crate::source::session::{Session, select};
-use crate::source::shape::{Shape, announced};
+use crate::source::shape::{Shape, announced, innermost};
 use crate::source::types::Types;
 
 /// The number of a column that the catalog no longer has under its name.
@@ -39,6 +40,34 @@ pub(super) struct Route {
     pub(super) pick: Option<Vec<usize>>,
     /// For a partitioned table, whether old rows are whole. Their tag reflects the root, and not the partition.
     pub(super) whole_old_rows: Option<bool>,
+    /// The columns that hold enums.
+    enums: Vec<usize>,
+    /// The definition reflects the transactions that committed before this.
+    known_at: u64,
+}
+
+impl Route {
+    /// Whether a row has an enum label that its definition lacks. The log says nothing when a label is added.
+    #[inline]
+    pub(super) fn is_outdated_by(&self, row: Tuple<'_>, commit: u64) -> bool {
+        let unknown = |&column: &usize| {
+            let field = row.iter().nth(self.pick.as_ref().map_or(column, |pick| pick[column]));
+            let Some(Field::Text(text)) = field else { return false };
+            !knows_labels(&self.shape.table.columns[column].ty, &String::from_utf8_lossy(text))
+        };
+        !self.enums.is_empty() && commit >= self.known_at && self.enums.iter().any(unknown)
+    }
+}
+
+fn knows_labels(ty: &Type, text: &str) -> bool {
+    match ty {
+        Type::Enum { labels } => labels.iter().any(|label| label == text),
+        Type::Array { element, delimiter } => array(text, *delimiter).flatten().all(|token| match token {
+            Token::Element(text) => knows_labels(element, &text),
+            _ => true,
+        }),
+        _ => true,
+    }
 }
 
 #[derive(Default)]
@@ -82,6 +111,12 @@ impl Router {
         self.routes.remove(&relation.oid);
     }
 
+    /// Has a relation described anew, from a catalog that reflects the transaction at `commit`.
+    pub(super) fn outdate(&mut self, oid: u32, commit: u64) {
+        self.relations.entry(oid).and_modify(|(_, brought)| *brought = commit);
+        self.routes.remove(&oid);
+    }
+
     /// Works out the route of a relation that has none.
     pub(super) async fn describe(&mut self, session: &Session, oid: u32) -> Result<()> {
         let undescribed = || Error::fatal(format!("the server sent a change of relation {oid} without describing it"));
@@ -109,9 +144,9 @@ impl Router {
         let root = entry.footprint.oid;
         let surveyed = self.survey.as_ref().filter(|survey| survey.lsn > commit);
         let surveyed = surveyed.and_then(|survey| survey.tables.get(name)).filter(|definition| definition.oid == root);
-        let definition = match surveyed {
-            Some(definition) => Some(definition.clone()),
-            None => catalog::define(&session.sql, session, [root]).await?.pop(),
+        let (definition, known_at) = match surveyed.zip(self.survey.as_ref()) {
+            Some((definition, survey)) => (Some(definition.clone()), survey.lsn),
+            None => (catalog::define(&session.sql, session, [root]).await?.pop(), commit.saturating_add(1)),
         };
 
         let wanted = session.selection.rule_for(name).and_then(|rule| rule.tables.columns.as_ref());
@@ -142,6 +177,8 @@ impl Router {
         Ok(Route {
             table,
             shape: Shape::new(session, name, &attributes, &key, structure)?,
+            enums: (0..attributes.len()).filter(|&index| matches!(innermost(&attributes[index].ty), Type::Enum { .. })).collect(),
+            known_at,
             width,
             pick: Some(pick).filter(|pick| !pick.iter().copied().eq(0..width)),
             whole_old_rows: via_root.map(Definition::logs_whole_rows),

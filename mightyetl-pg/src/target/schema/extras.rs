@@ -1,5 +1,7 @@
 //! The key, indexes and generated columns of a table that the pipeline made. All of them follow from its rows.
 
+use std::collections::btree_map::Entry;
+
 use mightyetl_core::structure::Generated;
 use mightyetl_core::{Result, Table, TableName};
 use tokio_postgres::Client;
@@ -58,12 +60,11 @@ fn all(table: &Table, native: bool) -> Vec<Extra> {
 
 pub(super) async fn build(client: &Client, table: &Table, native: bool, record: &mut Record) -> Result<()> {
     for extra in all(table, native) {
-        if !record.extras.contains_key(&extra.create) {
-            match attempt(client, &extra.create).await? {
-                Ok(()) => _ = record.extras.insert(extra.create, extra.drop),
-                // It needs a function or a column that is not replicated. The cutover reports it.
-                Err(error) => tracing::warn!("cannot run {}: {}", extra.create, error.cause()),
-            }
+        let Entry::Vacant(unbuilt) = record.extras.entry(extra.create) else { continue };
+        match attempt(client, unbuilt.key()).await? {
+            Ok(()) => _ = unbuilt.insert(extra.drop),
+            // It needs a function or a column that is not replicated. The cutover reports it.
+            Err(error) => tracing::warn!("cannot run {}: {}", unbuilt.key(), error.cause()),
         }
     }
     Ok(())
