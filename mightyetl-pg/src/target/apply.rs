@@ -1,8 +1,9 @@
 //! Turns changes into the server's work, with no I/O.
 //!
 //! Nobody sees the rows before the commit, so only constraints and triggers can tell in which order they are written.
-//! Where none can, a table's changes are collapsed and applied as sets. Another unique constraint keeps the order
-//! within its table, and a trigger or a foreign key keeps it across all tables.
+//! Where none can, a table's changes are collapsed and applied as sets. Another unique constraint may refuse those, as
+//! when two rows swap a value, and then keeps the order within its table. A trigger or a foreign key keeps it across all
+//! tables.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,16 +20,45 @@ use crate::sql::{ident, qualified};
 
 /// Fewer rows go one by one: a statement on arrays is planned each time, and a COPY takes two round trips.
 const FEWEST_IN_SET: usize = 12;
+/// A try takes a savepoint and three round trips.
+const FEWEST_TO_TRY: usize = 100;
 const MOST_IN_SET: usize = 2000;
 const JOB_BYTES: usize = 256 << 10;
 
+/// How the changes of a table with another unique constraint are applied.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Constrained {
+    /// The constraint may refuse them although the source's order would do.
+    AsSets,
+    InOrder,
+}
+
+/// Whether it pays to try [`Constrained::AsSets`] first.
+pub(super) fn gains_from_sets<'p>(changes: &[Change<'_>], plan_of: impl Fn(&TableName) -> &'p Arc<Plan>) -> bool {
+    let runs = changes.chunk_by(|a, b| Arc::ptr_eq(a.table(), b.table()));
+    let singles = runs.map(|run| match plan_of(&run[0].table().name) {
+        plan if plan.collapses && plan.constrained => run.iter().filter(|change| !is_insert(change, plan)).count(),
+        _ => 0,
+    });
+    singles.sum::<usize>() >= FEWEST_TO_TRY
+}
+
+#[inline]
+fn is_insert(change: &Change<'_>, plan: &Plan) -> bool {
+    Action::of(*change, plan).0 == Action::Insert
+}
+
 /// The work for changes of rows, given the plan of each table.
-pub(super) fn jobs<'p>(changes: &[Change<'_>], plan_of: impl Fn(&TableName) -> &'p Arc<Plan>) -> Result<Vec<Job>> {
+pub(super) fn jobs<'p>(
+    changes: &[Change<'_>],
+    constrained: Constrained,
+    plan_of: impl Fn(&TableName) -> &'p Arc<Plan>,
+) -> Result<Vec<Job>> {
     let runs = changes.chunk_by(|a, b| Arc::ptr_eq(a.table(), b.table()));
     let runs: Vec<_> = runs.map(|run| (plan_of(&run[0].table().name), run)).collect();
     let mut jobs = Vec::new();
     if runs.len() == 1 || runs.iter().any(|(plan, _)| plan.triggered) {
-        runs.into_iter().try_for_each(|(plan, run)| Applier { plan, jobs: &mut jobs }.changes(run))?;
+        runs.into_iter().try_for_each(|(plan, run)| Applier { plan, constrained, jobs: &mut jobs }.changes(run))?;
         return Ok(jobs);
     }
     let (mut places, mut tables) = (HashMap::new(), Vec::new());
@@ -39,20 +69,24 @@ pub(super) fn jobs<'p>(changes: &[Change<'_>], plan_of: impl Fn(&TableName) -> &
         });
         tables[place].1.extend_from_slice(run);
     }
-    tables.into_iter().try_for_each(|(plan, changes)| Applier { plan, jobs: &mut jobs }.changes(&changes))?;
+    tables
+        .into_iter()
+        .try_for_each(|(plan, changes)| Applier { plan, constrained, jobs: &mut jobs }.changes(&changes))?;
     Ok(jobs)
 }
 
 struct Applier<'a> {
     plan: &'a Arc<Plan>,
+    constrained: Constrained,
     jobs: &'a mut Vec<Job>,
 }
 
 impl Applier<'_> {
     fn changes(&mut self, changes: &[Change<'_>]) -> Result<()> {
         let plan = self.plan;
-        let inserts = |change: &Change<'_>| Action::of(*change, plan).0 == Action::Insert;
-        if !plan.collapses || changes.iter().all(inserts) {
+        let inserts = |change: &Change<'_>| is_insert(change, plan);
+        let in_order = !plan.collapses || plan.constrained && self.constrained == Constrained::InOrder;
+        if in_order || changes.iter().all(inserts) {
             return changes.chunk_by(|a, b| inserts(a) && inserts(b)).try_for_each(|run| match run {
                 [change] => self.change(*change),
                 _ => self.insert(&run.iter().filter_map(|change| change.after().map(Cells::Row)).collect::<Vec<_>>()),

@@ -26,6 +26,12 @@ impl From<Error> for Failure {
 }
 
 impl Failure {
+    /// Whether a unique or exclusion constraint refused a row.
+    pub(super) fn is_conflict(&self) -> bool {
+        let (Self::Call(error, _) | Self::Table(error, _)) = self else { return false };
+        matches!(error.code(), Some(&SqlState::UNIQUE_VIOLATION | &SqlState::EXCLUSION_VIOLATION))
+    }
+
     /// Ends the failed transaction, if it has to ask the server more.
     pub(super) async fn explain(self, client: &Client) -> Error {
         let (error, plan, call) = match self {

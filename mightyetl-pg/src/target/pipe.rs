@@ -40,20 +40,12 @@ pub(super) enum Job {
         data: Bytes,
     },
     Call(Call),
+    /// Jobs that are undone if a unique or exclusion constraint refuses them. Answers whether they stand.
+    Try(Vec<Job>, oneshot::Sender<bool>),
     /// Stores a checkpoint, commits and answers.
     Commit(Save, oneshot::Sender<()>),
     /// Answers once the connection is free.
     Drain(oneshot::Sender<()>),
-}
-
-impl Job {
-    /// The table that it writes to.
-    pub(super) fn plan(&self) -> Option<&Plan> {
-        match self {
-            Self::Copy { plan, .. } | Self::Call(Call { plan, .. }) => Some(plan),
-            Self::Script(_) | Self::Commit(..) | Self::Drain(_) => None,
-        }
-    }
 }
 
 pub(super) struct Call {
@@ -91,7 +83,7 @@ impl Pipe {
         let size = match &job {
             Job::Copy { data, .. } => data.len(),
             Job::Call(call) => call.parameters.iter().flatten().map(Vec::len).sum(),
-            Job::Script(_) | Job::Commit(..) | Job::Drain(_) => 0,
+            Job::Script(_) | Job::Try(..) | Job::Commit(..) | Job::Drain(_) => 0,
         };
         let share = (size + JOB_OVERHEAD).min(QUEUE_BYTES) as u32;
         let share = self.room.clone().acquire_many_owned(share).await.expect("the semaphore is never closed");
@@ -102,15 +94,15 @@ impl Pipe {
     }
 
     /// Queues a job that answers, and returns the wait for that.
-    pub(super) async fn request<J: FnOnce(oneshot::Sender<()>) -> Job>(
+    pub(super) async fn request<T: Send + 'static>(
         &self,
-        job: J,
-    ) -> Result<BoxFuture<'static, Result<()>>> {
+        job: impl FnOnce(oneshot::Sender<T>) -> Job,
+    ) -> Result<BoxFuture<'static, Result<T>>> {
         let ((answer, answered), failed) = (oneshot::channel(), self.failure.clone());
         self.send(job(answer)).await?;
         Ok(Box::pin(async move {
             match answered.await {
-                Ok(()) => Ok(()),
+                Ok(answer) => Ok(answer),
                 Err(_) => Err(failure(failed).await),
             }
         }))
@@ -154,21 +146,49 @@ impl<'c> Runner<'c> {
                 biased;
                 answered = self.oldest(), if waiting > 0 => answered?,
                 job = queue.recv(), if waiting < MOST_IN_FLIGHT => match job {
-                    Some((job, share)) => self.start(job, share).await?,
+                    Some((Job::Try(jobs, answer), _)) => _ = answer.send(self.try_all(jobs).await?),
+                    Some((job, share)) => self.start(job, Some(share)).await?,
                     None => return Ok(()),
                 },
             }
         }
     }
 
-    async fn start(&mut self, job: Job, share: OwnedSemaphorePermit) -> Result<(), Failure> {
+    async fn try_all(&mut self, jobs: Vec<Job>) -> Result<bool, Failure> {
+        self.start(Job::Script("SAVEPOINT sets"), None).await?;
+        self.settle().await?;
+        let missing = self.missing.clone();
+        let tried = async {
+            for job in jobs {
+                if self.in_flight.len() >= MOST_IN_FLIGHT {
+                    self.oldest().await?;
+                }
+                self.start(job, None).await?;
+            }
+            self.end_copy().await?;
+            self.settle().await
+        };
+        let stand = match tried.await {
+            Err(failure) if failure.is_conflict() => false,
+            tried => tried.map(|()| true)?,
+        };
+        if !stand {
+            self.in_flight.clear();
+            self.missing = missing;
+        }
+        self.start(Job::Script(if stand { "RELEASE sets" } else { "ROLLBACK TO sets; RELEASE sets" }), None).await?;
+        Ok(stand)
+    }
+
+    /// `share` is the job's room in the queue, which it keeps for as long as it keeps its values.
+    async fn start(&mut self, job: Job, share: Option<OwnedSemaphorePermit>) -> Result<(), Failure> {
         let client = self.client;
         if let Job::Copy { plan, statement, data } = job {
             return self.copy(plan, statement, data).await;
         }
         self.end_copy().await?;
         match job {
-            Job::Copy { .. } => {}
+            Job::Copy { .. } | Job::Try(..) => unreachable!("a copy is started above, and tries are not nested"),
             Job::Script(sql) => {
                 self.send(async move { Ok(client.batch_execute(sql).await.map(|()| None).map_err(from_sql)?) })
             }

@@ -31,8 +31,10 @@ pub(super) struct Plan {
     pub(super) binary: Option<Vec<Binary>>,
     /// Whether an index helps to find a row.
     pub(super) indexed: bool,
-    /// Whether only each key's last state matters, and no constraint or trigger can tell the order of the keys.
+    /// Whether only each key's last state matters.
     pub(super) collapses: bool,
+    /// Whether a unique or exclusion constraint may refuse rows that come in another order than the source's.
+    pub(super) constrained: bool,
     /// Whether triggers, foreign keys or rules act in this session.
     pub(super) triggered: bool,
     /// Whether a foreign key's action may have changed a row before the source's change of it arrives.
@@ -141,7 +143,8 @@ impl Plan {
             unwritten: unwritten.map(|column| ident(&column.name)).collect(),
             binary: binary.collect(),
             indexed,
-            collapses: !key.is_empty() && !constrained && !found.triggered,
+            collapses: !key.is_empty() && !found.triggered,
+            constrained,
             triggered: found.triggered,
             cascaded: found.cascaded,
             referenced: found.referenced,

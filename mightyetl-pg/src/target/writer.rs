@@ -4,13 +4,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use mightyetl_core::{Batch, Change, Checkpoint, Context, Durable, Error, Op, Result, Table, TableName};
+use tokio_postgres::error::SqlState;
 
+use super::apply::{self, Constrained};
 use super::checkpoints::Checkpoints;
 use super::pipe::{Job, Pipe};
 use super::plan::Plan;
 use super::schema::Tables;
 use super::server::{self, Server, ask};
-use super::{ExistingRows, PgTarget, apply};
+use super::{ExistingRows, PgTarget};
 use crate::Connection;
 use crate::error::from_sql;
 
@@ -131,14 +133,26 @@ impl Writer {
 
     /// Queues the rows that are held, and then those among `more`.
     async fn flush(&mut self, more: &[Change<'_>]) -> Result<()> {
-        let held = self.held.iter().flat_map(|(batch, start)| batch.iter().skip(*start));
-        let rows: Vec<_> = held.chain(more.iter().copied()).filter(|change| is_row(change.op())).collect();
-        let jobs = apply::jobs(&rows, |name| &self.open[name].plan)?;
-        self.held.clear();
+        let held = std::mem::take(&mut self.held);
         (self.held_bytes, self.holds_only_inserts) = (0, true);
+        let rows = held.iter().flat_map(|(batch, start)| batch.iter().skip(*start)).chain(more.iter().copied());
+        let rows: Vec<_> = rows.filter(|change| is_row(change.op())).collect();
+        if rows.is_empty() {
+            return Ok(());
+        }
+        self.turn_to(Work::Rows).await?;
+        let plan_of = |name: &TableName| &self.open[name].plan;
+        self.checks_pending |= self.open.values().any(|open| open.plan.triggered);
+        if apply::gains_from_sets(&rows, plan_of) {
+            let jobs = apply::jobs(&rows, Constrained::AsSets, plan_of)?;
+            if self.pipe.request(|answer| Job::Try(jobs, answer)).await?.await? {
+                return Ok(());
+            }
+        }
+        let jobs = apply::jobs(&rows, Constrained::InOrder, plan_of)?;
+        drop(rows);
+        drop(held);
         for job in jobs {
-            self.turn_to(Work::Rows).await?;
-            self.checks_pending |= job.plan().is_some_and(|plan| plan.triggered);
             self.pipe.send(job).await?;
         }
         Ok(())
@@ -306,7 +320,7 @@ impl Writer {
             false => format!("TRUNCATE {}", names.collect::<Vec<_>>().join(", ")),
         };
         self.connection.batch_execute(&sql).await.map_err(|error| {
-            let referenced = error.code() == Some(&tokio_postgres::error::SqlState::FEATURE_NOT_SUPPORTED);
+            let referenced = error.code() == Some(&SqlState::FEATURE_NOT_SUPPORTED);
             let error = from_sql(error).in_table(&first.name);
             if referenced { error.with_remedy("drop that foreign key in the target, and run again") } else { error }
         })

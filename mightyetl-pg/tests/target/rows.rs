@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use mightyetl_core::Op::{Delete, Insert, Update};
+use mightyetl_core::Pipeline;
+use mightyetl_core::testkit::Script;
 use mightyetl_pg::PgTarget;
 
 use crate::support::*;
@@ -77,6 +79,30 @@ async fn r3_rows_swap_a_unique_value() {
     let swap = "BEGIN; UPDATE @ SET seat = 0 WHERE id = 1; UPDATE @ SET seat = 1 WHERE id = 2;
         UPDATE @ SET seat = 2 WHERE id = 1; COMMIT;";
     pair.mirrors(&each(swap), &each("TABLE @;")).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn r3_sets_that_a_constraint_refuses_are_undone_and_applied_in_order() {
+    let db = database(&format!(
+        "{TABLE} CREATE UNIQUE INDEX ON t (a); INSERT INTO t SELECT g, g FROM generate_series(1, 300) g"
+    ));
+    let mut changes = vec![(Delete, "999,~,~".to_owned())];
+    changes.extend((201..=300).map(|id| (Delete, format!("{id},~,~"))));
+    for (one, other) in (1..=100).zip(101..) {
+        changes.extend(
+            [format!("{one},spare,~"), format!("{other},{one},~"), format!("{one},{other},~")].map(|it| (Update, it)),
+        );
+    }
+    let status = play([batch(&table(), 1, false, &changes)], PgTarget::new(db.url())).await.unwrap();
+    assert_eq!(rows(&db, "SELECT abs(id - a::int), count(*) FROM t GROUP BY 1"), ["100,200"]);
+    assert_eq!(status.rows_missing, [("public.t".to_owned(), 1)].into());
+
+    // A conflict that is there in any order still stops the pipeline.
+    let mut changes: Vec<_> = (1..=200).map(|id| (Update, format!("{id},~,b"))).collect();
+    changes.extend((500..520).map(|id| (Insert, format!("{id},same,b"))));
+    let again = Pipeline::new("again", Script(vec![batch(&table(), 1, false, &changes)])).to(PgTarget::new(db.url()));
+    assert_says(&run(again).await.unwrap_err(), "23505", "in the way");
+    assert_eq!(db.value("SELECT count(b) FROM t"), "0");
 }
 
 #[tokio::test(flavor = "multi_thread")]
