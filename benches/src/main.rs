@@ -6,6 +6,7 @@ mod broker;
 mod cases;
 mod contenders;
 mod process;
+mod replica;
 mod report;
 mod source;
 mod workload;
@@ -59,6 +60,14 @@ enum Case {
     Latency,
     /// Existing rows into Kafka, against Debezium
     Snapshot,
+    /// Comparing a table with its copy, without a peer
+    Verify,
+    /// A WAL backlog into another Postgres, against a native subscription
+    Replica,
+    /// Existing rows into another Postgres, against pg_dump piped to psql
+    Copy,
+    /// The in-memory replica: bytes a row, commit to visible, and reads a second, without a peer
+    Map,
     /// Our peak memory on the largest inputs and with a stalled broker
     Memory,
 }
@@ -69,6 +78,10 @@ impl Case {
             Self::Kafka | Self::Recvlogical => cases::backlog::WORKLOADS,
             Self::Latency => cases::latency::WORKLOADS,
             Self::Snapshot => cases::snapshot::WORKLOADS,
+            Self::Verify => cases::verify::WORKLOADS,
+            Self::Replica => cases::backlog::WORKLOADS,
+            Self::Copy => cases::snapshot::WORKLOADS,
+            Self::Map => cases::map::WORKLOADS,
             Self::Memory => cases::memory::WORKLOADS,
         }
     }
@@ -138,7 +151,7 @@ impl Bench {
 fn main() {
     let mut options = Options::parse();
     if options.cases.is_empty() {
-        options.cases = vec![Case::Kafka, Case::Recvlogical, Case::Latency, Case::Snapshot];
+        options.cases = vec![Case::Kafka, Case::Recvlogical, Case::Latency, Case::Snapshot, Case::Replica, Case::Copy, Case::Verify];
     }
     let mut known: Vec<_> = options.cases.iter().flat_map(|case| case.workloads()).map(|each| each.name).collect();
     known.sort_unstable();
@@ -157,6 +170,9 @@ fn main() {
     cases::backlog::run(&bench);
     cases::latency::run(&bench);
     cases::snapshot::run(&bench);
+    cases::verify::run(&bench);
+    cases::replica::run(&bench);
+    cases::map::run(&bench);
     cases::memory::run(&bench);
     bench.report.finish();
 }

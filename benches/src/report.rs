@@ -15,7 +15,7 @@ pub struct Sample {
     pub cpu_s: f64,
     pub rss_mib: f64,
     pub postgres_cpu_s: f64,
-    pub broker_cpu_s: f64,
+    pub target_cpu_s: f64,
 }
 
 impl Sample {
@@ -31,16 +31,16 @@ impl Sample {
             cpu_s: median(|sample| sample.cpu_s),
             rss_mib: median(|sample| sample.rss_mib),
             postgres_cpu_s: median(|sample| sample.postgres_cpu_s),
-            broker_cpu_s: median(|sample| sample.broker_cpu_s),
+            target_cpu_s: median(|sample| sample.target_cpu_s),
         })
     }
 }
 
 impl fmt::Display for Sample {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { result, cpu_s, rss_mib, postgres_cpu_s, broker_cpu_s } = self;
+        let Self { result, cpu_s, rss_mib, postgres_cpu_s, target_cpu_s } = self;
         write!(f, "{result:.1}; {rss_mib:.0} MiB; CPU {cpu_s:.2} s, ")?;
-        write!(f, "Postgres {postgres_cpu_s:.2} s, broker {broker_cpu_s:.2} s")
+        write!(f, "Postgres {postgres_cpu_s:.2} s, target {target_cpu_s:.2} s")
     }
 }
 
@@ -57,8 +57,8 @@ struct Line {
     theirs_rss_mib: Option<f64>,
     ours_postgres_cpu_s: Option<f64>,
     theirs_postgres_cpu_s: Option<f64>,
-    ours_broker_cpu_s: Option<f64>,
-    theirs_broker_cpu_s: Option<f64>,
+    ours_target_cpu_s: Option<f64>,
+    theirs_target_cpu_s: Option<f64>,
 }
 
 impl Line {
@@ -66,7 +66,11 @@ impl Line {
         let number =
             |value: Option<f64>, decimals: usize| value.map_or("-".into(), |value| format!("{value:.decimals$}"));
         let pair = |ours, theirs, decimals| format!("{} / {}", number(ours, decimals), number(theirs, decimals));
-        let (unit, decimals) = if self.case == "latency" { ("ms", 1) } else { ("rows/s", 0) };
+        let (unit, decimals) = match self.case {
+            "latency" | "map latency" => ("ms", 1),
+            "map memory" => ("bytes/row", 0),
+            _ => ("rows/s", 0),
+        };
         [
             self.case.into(),
             self.workload.into(),
@@ -77,7 +81,7 @@ impl Line {
             pair(self.ours_cpu_s, self.theirs_cpu_s, 2),
             pair(self.ours_rss_mib, self.theirs_rss_mib, 0),
             pair(self.ours_postgres_cpu_s, self.theirs_postgres_cpu_s, 2),
-            pair(self.ours_broker_cpu_s, self.theirs_broker_cpu_s, 2),
+            pair(self.ours_target_cpu_s, self.theirs_target_cpu_s, 2),
         ]
     }
 }
@@ -105,7 +109,7 @@ impl Report {
         let [ours_cpu_s, theirs_cpu_s] = both(|sample| sample.cpu_s);
         let [ours_rss_mib, theirs_rss_mib] = both(|sample| sample.rss_mib);
         let [ours_postgres_cpu_s, theirs_postgres_cpu_s] = both(|sample| sample.postgres_cpu_s);
-        let [ours_broker_cpu_s, theirs_broker_cpu_s] = both(|sample| sample.broker_cpu_s);
+        let [ours_target_cpu_s, theirs_target_cpu_s] = both(|sample| sample.target_cpu_s);
         let line = Line {
             case,
             workload,
@@ -118,8 +122,8 @@ impl Report {
             theirs_rss_mib,
             ours_postgres_cpu_s,
             theirs_postgres_cpu_s,
-            ours_broker_cpu_s,
-            theirs_broker_cpu_s,
+            ours_target_cpu_s,
+            theirs_target_cpu_s,
         };
         if self.json {
             println!("{}", serde_json::to_string(&line).expect("a line is plain data"));
@@ -131,7 +135,7 @@ impl Report {
         if self.json {
             return;
         }
-        let head = "case,workload,peer,ours / theirs,unit,ratio,CPU s,peak MiB,Postgres CPU s,broker CPU s";
+        let head = "case,workload,peer,ours / theirs,unit,ratio,CPU s,peak MiB,Postgres CPU s,target CPU s";
         let mut rows = vec![head.split(',').map(String::from).collect::<Vec<_>>()];
         rows.extend(self.lines.borrow().iter().map(|line| line.cells().to_vec()));
         let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);

@@ -8,7 +8,7 @@ use mightyetl_test_servers::{Database, Postgres, Proxy, eventually, unique};
 use crate::workload::{Condition, Workload, script};
 
 /// Nothing but the reader may make the server work during a run.
-const SETTINGS: [(&str, &str); 4] =
+pub const SETTINGS: [(&str, &str); 4] =
     [("shared_buffers", "1GB"), ("autovacuum", "off"), ("max_wal_size", "20GB"), ("checkpoint_timeout", "1d")];
 
 pub struct Source {

@@ -12,6 +12,15 @@ pub const WORKLOADS: &[Workload] = &[
         deletes: 100_000,
         ..Workload::backlog("mixed", &[script!("base_mixed"), script!("backlog_mixed")], 1_000_000)
     },
+    Workload {
+        deletes: 100_000,
+        ..Workload::backlog(
+            "unique",
+            &[script!("base_mixed"), script!("base_unique"), script!("backlog_mixed")],
+            1_000_000,
+        )
+        .on_request()
+    },
     WIDE.on_request(),
     LARGE.on_request(),
     UUID.on_request(),

@@ -2,5 +2,8 @@
 
 pub mod backlog;
 pub mod latency;
+pub mod map;
 pub mod memory;
+pub mod replica;
 pub mod snapshot;
+pub mod verify;

@@ -2,6 +2,7 @@
 
 pub mod debezium;
 pub mod ours;
+pub mod postgres;
 mod recvlogical;
 
 use crate::Bench;
@@ -16,6 +17,8 @@ pub enum Contender {
     Debezium,
     DebeziumExactlyOnce,
     Recvlogical,
+    Subscription,
+    Dump,
 }
 
 impl Contender {
@@ -26,6 +29,8 @@ impl Contender {
             Self::Debezium => "debezium",
             Self::DebeziumExactlyOnce => "debezium, exactly once",
             Self::Recvlogical => "pg_recvlogical",
+            Self::Subscription => "subscription",
+            Self::Dump => "pg_dump | psql",
         }
     }
 
@@ -45,6 +50,7 @@ impl Contender {
             Self::Debezium => debezium::drain(bench, source, &run),
             Self::Recvlogical => recvlogical::drain(source, &run),
             Self::OursAtLeastOnce | Self::DebeziumExactlyOnce => unreachable!("only latency compares guarantees"),
+            Self::Subscription | Self::Dump => unreachable!("these write to Postgres"),
         });
         if self == Self::Recvlogical {
             recvlogical::check_complete(source, &run);
@@ -63,6 +69,6 @@ pub fn measure(bench: &Bench, source: &Source, work: impl FnOnce() -> Usage) -> 
     let before = servers.map(cpu_seconds);
     let usage = work();
     let result = source.workload.events() as f64 / usage.seconds;
-    let [postgres_cpu_s, broker_cpu_s] = [0, 1].map(|server| cpu_seconds(servers[server]) - before[server]);
-    Sample { result, cpu_s: usage.cpu_seconds, rss_mib: usage.rss_mib, postgres_cpu_s, broker_cpu_s }
+    let [postgres_cpu_s, target_cpu_s] = [0, 1].map(|server| cpu_seconds(servers[server]) - before[server]);
+    Sample { result, cpu_s: usage.cpu_seconds, rss_mib: usage.rss_mib, postgres_cpu_s, target_cpu_s }
 }

@@ -16,7 +16,13 @@ const STALL: Duration = Duration::from_secs(20);
 
 /// Starts `mightyetl run`. The folder holds its descriptor and its state.
 pub fn spawn(bench: &Bench, source: &Source, run: &str, delivery: &str, flags: &[&str]) -> (Process, TempDir) {
-    let (url, tables, brokers) = (source.url(), source.tables.join(", "), bench.broker.server.brokers());
+    let brokers = bench.broker.server.brokers();
+    spawn_into(source, run, "kafka", &format!("brokers: '{brokers}', topic_prefix: {run}, delivery: {delivery}"), flags)
+}
+
+/// The same, for a target of any type.
+pub fn spawn_into(source: &Source, run: &str, target: &str, config: &str, flags: &[&str]) -> (Process, TempDir) {
+    let (url, tables) = (source.url(), source.tables.join(", "));
     let mode = if source.workload.copy { "copy_and_follow" } else { "follow" };
     let descriptor = format!(
         "name: {run}
@@ -24,8 +30,8 @@ extract:
   - type: postgres
     config: {{url: '{url}', tables: [{tables}], mode: {mode}, slot: {run}, publication: p}}
 consume:
-  - type: kafka
-    config: {{brokers: '{brokers}', topic_prefix: {run}, delivery: {delivery}}}
+  - type: {target}
+    config: {{{config}}}
 "
     );
     let folder = tempfile::tempdir().expect("a temporary folder");
