@@ -15,7 +15,7 @@ use super::catalog::{self, Survey};
 use super::ledger::{Ledger, Stage};
 use super::lock::Lock;
 use super::preflight::{Review, as_one};
-use super::session::Session;
+use super::session::{self, Session};
 use super::shape::{self, Shape};
 use super::slot::{self, Gauge, Snapshot};
 use super::stream::{Follower, WAL, first_mark, held_timeline};
@@ -271,9 +271,10 @@ impl Capture<'_> {
         let (held, mut ready, mut all_ready) = (out.durable().borrow().clone(), Vec::new(), true);
         for Shape { table, fingerprint, .. } in shapes {
             let entry = self.ledger.tables.get_mut(&table.name).expect("it is live");
+            let told = Some(session::fingerprint(&(fingerprint, shape::announced_at(&held, &table.name))));
             if shape::announced(&held, &table.name) != Some(fingerprint) {
                 all_ready = false;
-            } else if entry.ready.replace(fingerprint) != Some(fingerprint) {
+            } else if std::mem::replace(&mut entry.ready, told) != told {
                 ready.push(table);
             }
         }

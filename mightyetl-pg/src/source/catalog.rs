@@ -266,8 +266,8 @@ pub(super) async fn define(
                                     AND s.refobjsubid = a.attnum AND s.classid = 'pg_class'::regclass)
                         THEN 'by_default' END,
                     'generated', nullif(a.attgenerated::text, ''), 'version', a.xmin::text,
-                    'readable', has_schema_privilege(n.oid, 'USAGE')
-                        AND has_column_privilege(c.oid, a.attnum, 'SELECT') IS TRUE)
+                    'readable', (has_schema_privilege(n.oid, 'USAGE')
+                        AND has_column_privilege(c.oid, a.attnum, 'SELECT')) IS NOT FALSE)
                 FROM pg_attribute a LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
                 WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum) AS attributes,
             ARRAY(SELECT json_build_object('name', (SELECT relname FROM pg_class WHERE oid = i.indexrelid),

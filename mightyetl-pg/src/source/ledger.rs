@@ -40,7 +40,7 @@ pub(super) struct Entry {
     pub(super) from: u64,
     /// A resumed copy has, in some of its rows, the transactions that commit before this.
     pub(super) overlap_until: u64,
-    /// The fingerprint of the schema under which the targets were told that it is ready, since its last copy.
+    /// Stands for the announcement after which the targets were told that it is ready, since its last copy.
     pub(super) ready: Option<u64>,
 }
 

@@ -41,8 +41,10 @@ pub(super) fn admit(session: &Session, ledger: &mut Ledger, survey: &Survey, rev
             Some(_) => continue,
         };
         // Until it is copied, a table keeps the footprint of what the targets have.
-        let earlier = ledger.tables.get(&table.name).filter(|_| stage != Stage::Live).map(|entry| entry.footprint.clone());
-        let (footprint, key) = (earlier.unwrap_or_else(|| Footprint::of(session, survey, table)), table.key_columns(mode).to_vec());
+        let earlier =
+            ledger.tables.get(&table.name).filter(|_| stage != Stage::Live).map(|entry| entry.footprint.clone());
+        let (footprint, key) =
+            (earlier.unwrap_or_else(|| Footprint::of(session, survey, table)), table.key_columns(mode).to_vec());
         ledger.tables.insert(table.name.clone(), Entry::new(table.name.clone(), stage, footprint, key, requests));
     }
 }

@@ -137,6 +137,11 @@ async fn send_notices(out: &Feed, fill: impl FnOnce(&mut Batch, Offset) -> Resul
     Ok(())
 }
 
+/// Where in the log the targets were last told of a table's schema.
+pub(super) fn announced_at(held: &Resume, table: &TableName) -> Option<Offset> {
+    Some(held.position(&announcement_lane(table))?.offset)
+}
+
 /// The fingerprint of the schema that every target was last told of.
 pub(super) fn announced(held: &Resume, table: &TableName) -> Option<u64> {
     held.position(&announcement_lane(table))?.detail.as_ref()?.parse().ok()

@@ -36,8 +36,12 @@ impl Pair {
     /// Changes the source while the pipeline is stopped, and runs it until it has caught up.
     async fn after(&self, changes: &str) -> Result<()> {
         self.source.execute(changes);
-        let run = self.pipeline().until_caught_up().run();
-        tokio::time::timeout(Duration::from_secs(150), run).await.expect("it hangs").map(drop)
+        let run = self.pipeline().until_caught_up().spawn();
+        let ended = tokio::time::timeout(Duration::from_secs(25), run.wait()).await;
+        let sessions = "SELECT datname, state, wait_event, backend_xid, left(query, 80) FROM pg_stat_activity WHERE state <> 'idle'";
+        ended
+            .map_err(|_| Error::fatal(format!("it hangs: {:?}\n{:?}", run.status(), self.source.query(sessions))))?
+            .map(drop)
     }
 
     /// Expects a stop, runs the statements that it names, and expects the pipeline to resume.
@@ -195,13 +199,20 @@ async fn a_rule_that_the_source_has_just_lifted_does_not_stop_its_rows() {
     handle.caught_up().await.unwrap();
     pair.source.execute(
         "INSERT INTO t VALUES (1, 1); ALTER TABLE t DROP CONSTRAINT t_a_key; INSERT INTO t VALUES (2, 1);
-        ALTER TABLE t ALTER a DROP NOT NULL; INSERT INTO t VALUES (3);
-        ALTER TYPE mood ADD VALUE 'b' BEFORE 'a'; INSERT INTO t VALUES (4, 4, 'b'); CREATE INDEX later ON t (m)",
+        ALTER TABLE t ALTER a DROP NOT NULL; INSERT INTO t VALUES (3)",
     );
-    eventually("the index", || {
-        assert_ne!(handle.status().phase, mightyetl_core::Phase::Failed, "{:?}", handle.status().last_error);
-        pair.target.query(INDEXES) == pair.source.query(INDEXES)
-    });
+    // The log does not describe a table again for a new label.
+    for (rows, change) in
+        [("3", "SELECT"), ("4", "ALTER TYPE mood ADD VALUE 'b' BEFORE 'a'; INSERT INTO t VALUES (4, 4, 'b')")]
+    {
+        pair.source.execute(change);
+        eventually("the rows", || {
+            assert_ne!(handle.status().phase, mightyetl_core::Phase::Failed, "{:?}", handle.status().last_error);
+            pair.target.value("SELECT count(*) FROM t") == rows
+        });
+    }
+    pair.source.execute("CREATE INDEX later ON t (m)");
+    eventually("the index", || pair.target.query(INDEXES) == pair.source.query(INDEXES));
     handle.stop().await.unwrap();
     pair.assert_equal();
 }

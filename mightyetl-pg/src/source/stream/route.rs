@@ -177,7 +177,9 @@ impl Router {
         Ok(Route {
             table,
             shape: Shape::new(session, name, &attributes, &key, structure)?,
-            enums: (0..attributes.len()).filter(|&index| matches!(innermost(&attributes[index].ty), Type::Enum { .. })).collect(),
+            enums: (0..attributes.len())
+                .filter(|&index| matches!(innermost(&attributes[index].ty), Type::Enum { .. }))
+                .collect(),
             known_at,
             width,
             pick: Some(pick).filter(|pick| !pick.iter().copied().eq(0..width)),
