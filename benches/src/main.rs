@@ -151,7 +151,15 @@ impl Bench {
 fn main() {
     let mut options = Options::parse();
     if options.cases.is_empty() {
-        options.cases = vec![Case::Kafka, Case::Recvlogical, Case::Latency, Case::Snapshot, Case::Replica, Case::Copy, Case::Verify];
+        options.cases = vec![
+            Case::Kafka,
+            Case::Recvlogical,
+            Case::Latency,
+            Case::Snapshot,
+            Case::Replica,
+            Case::Copy,
+            Case::Verify,
+        ];
     }
     let mut known: Vec<_> = options.cases.iter().flat_map(|case| case.workloads()).map(|each| each.name).collect();
     known.sort_unstable();

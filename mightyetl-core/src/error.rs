@@ -39,7 +39,15 @@ impl Error {
     /// An error of the given kind.
     pub fn new(kind: ErrorKind, cause: impl Display) -> Self {
         let cause = cause.to_string();
-        Self(Box::new(Details { kind, cause, remedy: None, table: None, column: None, position: None, needs_copy: false }))
+        Self(Box::new(Details {
+            kind,
+            cause,
+            remedy: None,
+            table: None,
+            column: None,
+            position: None,
+            needs_copy: false,
+        }))
     }
 
     /// An [`ErrorKind::Transient`] error.

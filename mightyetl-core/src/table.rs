@@ -56,7 +56,13 @@ pub struct Table {
 impl Table {
     /// A table without a key.
     pub fn new(name: TableName, columns: impl IntoIterator<Item = Column>) -> Self {
-        Self { name, columns: columns.into_iter().collect(), key: Vec::new(), database: String::new(), structure: Arc::default() }
+        Self {
+            name,
+            columns: columns.into_iter().collect(),
+            key: Vec::new(),
+            database: String::new(),
+            structure: Arc::default(),
+        }
     }
 
     /// Sets the key, as indexes of columns.
@@ -112,7 +118,17 @@ pub struct Column {
 impl Column {
     /// A nullable column without a default.
     pub fn new(name: impl Into<String>, ty: Type) -> Self {
-        Self { name: name.into(), ty, declared_type: String::new(), nullable: true, default: None, backfill: None, id: None, collation: None, numbering: None }
+        Self {
+            name: name.into(),
+            ty,
+            declared_type: String::new(),
+            nullable: true,
+            default: None,
+            backfill: None,
+            id: None,
+            collation: None,
+            numbering: None,
+        }
     }
 
     /// Marks it NOT NULL.

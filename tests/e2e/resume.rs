@@ -81,10 +81,10 @@ impl Throttled {
         serde_json::from_str(&line.unwrap_or_else(|_| panic!("no output: {}", self.running.stderr()))).unwrap()
     }
 
-    /// Lets `count` changes pass, and says whether the last was a copied row.
+    /// Lets `count` changes pass, and says whether the last was part of the copy.
     fn pass(&self, count: usize) -> bool {
         (1..count).for_each(|_| _ = self.next());
-        self.next()["op"] == "read"
+        matches!(self.next()["op"].as_str(), Some("read" | "truncate"))
     }
 
     /// Lets the pipeline run until it has noticed a broken link, and then until it delivers again.

@@ -19,7 +19,7 @@ use rdkafka::types::RDKafkaRespErr;
 use super::Observer;
 use crate::format::Records;
 
-/// Queues a run of records that share a topic and have no headers, and returns how many found room, from the first on.
+/// Queues a run of records from [`Records::plain_from`], and returns how many found room, from the first on.
 ///
 /// The client is borrowed exclusively, so that no delivery report is taken in before its record holds the buffer.
 pub(crate) fn lend(
@@ -27,7 +27,8 @@ pub(crate) fn lend(
     records: &Arc<Records>,
     run: Range<usize>,
 ) -> Result<usize, Code> {
-    let topic = CString::new(records.get(run.start).topic).map_err(|_| Code::InvalidTopic)?;
+    let (topic, partition) = (records.get(run.start).topic, records.get(run.start).partition.unwrap_or(-1));
+    let topic = CString::new(topic).map_err(|_| Code::InvalidTopic)?;
     let raw = |bytes: Option<&[u8]>| {
         bytes.map_or((ptr::null_mut(), 0), |bytes| (bytes.as_ptr().cast_mut().cast(), bytes.len()))
     };
@@ -37,7 +38,7 @@ pub(crate) fn lend(
         native::rd_kafka_message_t {
             err: RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR,
             rkt: ptr::null_mut(),
-            partition: record.partition.unwrap_or(-1),
+            partition,
             payload,
             len,
             key,
@@ -58,8 +59,7 @@ pub(crate) fn lend(
         if handle.is_null() {
             return Err(native::rd_kafka_last_error().into());
         }
-        let taken =
-            native::rd_kafka_produce_batch(handle, -1, native::RD_KAFKA_MSG_F_PARTITION, messages.as_mut_ptr(), count);
+        let taken = native::rd_kafka_produce_batch(handle, partition, 0, messages.as_mut_ptr(), count);
         native::rd_kafka_topic_destroy(handle);
         taken as usize
     };

@@ -97,11 +97,14 @@ impl Records {
         })
     }
 
-    /// How many records from index `first` on, up to `most`, share a topic, go to one partition and have no headers.
+    /// How many records from index `first` on, up to `most`, have no headers, and share a topic and a way to their partition.
     pub(crate) fn plain_from(&self, first: usize, most: usize) -> usize {
         let with_headers = self.headers.get(self.headers.partition_point(|(record, ..)| *record < first));
         let entries = &self.entries[first..with_headers.map_or(self.len(), |(record, ..)| *record)];
-        let plain = |entry: &&Entry| entry.topic == entries[0].topic && entry.partition != Some(EVERY_PARTITION);
+        let plain = |entry: &&Entry| {
+            (entry.topic, entry.partition) == (entries[0].topic, entries[0].partition)
+                && entry.partition != Some(EVERY_PARTITION)
+        };
         entries.iter().take(most).take_while(plain).count()
     }
 

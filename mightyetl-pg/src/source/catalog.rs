@@ -44,6 +44,8 @@ pub(super) struct Definition {
     pub(super) partitioned: bool,
     pub(super) identity: Identity,
     pub(super) attributes: Vec<Attribute>,
+    /// The highest number that a column of it has had.
+    pub(super) last_number: i16,
     /// Unique indexes that could identify a row, the primary key first.
     pub(super) keys: Vec<Key>,
     /// The tables that store its rows: its partitions, or else itself.
@@ -247,7 +249,7 @@ pub(super) async fn define(
 ) -> Result<Vec<Definition>> {
     let query = format!(
         "SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS partitioned,
-            c.relreplident AS identity, pg_has_role(c.relowner, 'USAGE') IS TRUE AS owned,
+            c.relreplident AS identity, c.relnatts AS last_number, pg_has_role(c.relowner, 'USAGE') IS TRUE AS owned,
             row_security_active(c.oid) AS row_security, {STRUCTURE} AS structure,
             ARRAY(SELECT json_build_object(
                     'number', a.attnum, 'name', a.attname, 'type_oid', a.atttypid::int8, 'modifier', a.atttypmod,

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use mightyetl_core::structure::UserTypeKind;
 use mightyetl_core::{Error, Result, TableName};
 use serde::{Deserialize, Serialize};
+use tokio_postgres::Client;
 
 use super::Mode;
 use super::catalog::{Definition, Leaf, Survey};
@@ -21,9 +22,10 @@ pub(super) struct Footprint {
     columns: u64,
     membership: u64,
     wanted: u64,
-    /// The labels of its enums and the fields of its composites, which are part of how stored values read.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    spellings: BTreeSet<u64>,
+    /// The labels of its enums and the fields of its composites, which are part of how stored values read, by type.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    spellings: BTreeMap<String, BTreeSet<u64>>,
+    last_column: i16,
 }
 
 impl Footprint {
@@ -35,13 +37,14 @@ impl Footprint {
             (publication.oid, members.map(|member| member.membership).collect::<Vec<_>>())
         });
         let wanted = &session.selection.rules[table.rule].tables;
-        let spellings = table.structure.types.iter().flat_map(|ty| match &ty.kind {
-            UserTypeKind::Enum(labels) => labels.iter().map(|label| fingerprint(&(&ty.name, label))).collect(),
-            UserTypeKind::Composite(fields) => vec![fingerprint(&(&ty.name, fields.len()))],
-            _ => Vec::new(),
+        let spellings = table.structure.types.iter().filter_map(|ty| match &ty.kind {
+            UserTypeKind::Enum(labels) => Some((ty.name.to_string(), labels.iter().map(fingerprint).collect())),
+            UserTypeKind::Composite(fields) => Some((ty.name.to_string(), [fields.len() as u64].into())),
+            _ => None,
         });
         Self {
             spellings: spellings.collect(),
+            last_column: table.last_number,
             oid: table.oid,
             files: table.leaves.iter().map(|leaf| (leaf.oid, leaf.file)).collect(),
             columns: fingerprint(&columns),
@@ -60,11 +63,16 @@ impl Footprint {
     pub(super) async fn drift(
         &self,
         now: &Self,
+        client: &Client,
         session: &Session,
         table: &Definition,
         truncated: bool,
     ) -> Result<Option<&'static str>> {
         let rewritten = self.files.iter().any(|(leaf, file)| now.files.get(leaf).is_some_and(|new| new != file));
+        let respelt = self.spellings.iter().any(|(ty, was)| now.spellings.get(ty).is_some_and(|is| !was.is_subset(is)));
+        // The log names columns and does not number them, so the rows of one that came and went may pass for a later one's.
+        let added = table.attributes.iter().map(|column| column.number).filter(|&number| number > self.last_column);
+        let came_and_went = added.zip(self.last_column + 1..).any(|(number, expected)| number != expected);
         let cause = if self.oid != now.oid {
             "another table has taken its name"
         } else if self.wanted != now.wanted {
@@ -75,13 +83,15 @@ impl Footprint {
             "some or all of it was outside the publication for a time"
         } else if rewritten && self.columns != now.columns {
             "ALTER TABLE rewrote its rows"
-        } else if self.columns == now.columns && !self.spellings.is_subset(&now.spellings) {
+        } else if respelt {
             "a type of its columns had a label renamed or its fields changed"
+        } else if came_and_went {
+            "a column was added and dropped, and another may have taken its name"
         } else if rewritten && table.partitioned && !truncated {
             "a partition was emptied or rewritten"
         } else {
             for leaf in table.leaves.iter().filter(|leaf| !self.files.contains_key(&leaf.oid)) {
-                if brought_rows(session, table, leaf).await? {
+                if brought_rows(client, table, leaf).await? {
                     return Ok(Some("a table was attached to it as a partition"));
                 }
             }
@@ -98,7 +108,7 @@ pub(super) fn stop(table: &TableName, cause: &str) -> Error {
 }
 
 /// Whether a new partition may have had rows before it was one.
-async fn brought_rows(session: &Session, table: &Definition, leaf: &Leaf) -> Result<bool> {
+async fn brought_rows(client: &Client, table: &Definition, leaf: &Leaf) -> Result<bool> {
     #[derive(Deserialize)]
     struct Bounds {
         condition: Option<String>,
@@ -110,12 +120,12 @@ async fn brought_rows(session: &Session, table: &Definition, leaf: &Leaf) -> Res
     // Nobody else saw it before it was attached, so only the transaction that made it can have filled it. It is read
     // through its root, on which the privileges are.
     let bounds = format!("SELECT pg_get_partition_constraintdef({}) AS condition", leaf.oid);
-    let bounds = select_one::<Bounds>(&session.sql, &bounds).await?.condition.unwrap_or("true".into());
+    let bounds = select_one::<Bounds>(client, &bounds).await?.condition.unwrap_or("true".into());
     let query = format!(
         "SELECT FROM {} WHERE ({bounds}) AND tableoid = {} AND age(xmin) >= age({}::xid) LIMIT 1",
         table.in_from(),
         leaf.oid,
         literal(attached)
     );
-    Ok(!select::<serde::de::IgnoredAny>(&session.sql, &query).await?.is_empty())
+    Ok(!select::<serde::de::IgnoredAny>(client, &query).await?.is_empty())
 }

@@ -97,7 +97,8 @@ pub(super) async fn inspect(
             continue;
         }
         let now = Footprint::of(session, survey, table);
-        if let Some(cause) = entry.footprint.drift(&now, session, table, truncated.contains(name)).await? {
+        if let Some(cause) = entry.footprint.drift(&now, &session.sql, session, table, truncated.contains(name)).await?
+        {
             let cause = format!("the log does not show all that happened to {name}: {cause}");
             match session.config.on_drift() {
                 OnDrift::Stop => return Err(drift::stop(name, &cause)),

@@ -21,7 +21,7 @@ struct Described {
     delimiter: char,
     labels: Option<Vec<String>>,
     schema: String,
-    /// `None` for a type that no target creates: a built-in one, an array, or one made of functions.
+    /// `None` for a type that no target creates: a built-in one, an array, a table's row, or one made of functions.
     kind: Option<UserTypeKind>,
     parts: Vec<u32>,
 }
@@ -52,7 +52,7 @@ impl Types {
                     WHEN t.typtype = 'd' THEN json_build_object('domain', format_type(t.typbasetype, t.typtypmod))
                     WHEN t.typtype = 'r' THEN json_build_object('range',
                         (SELECT format_type(rngsubtype, NULL) FROM pg_range WHERE rngtypid = t.oid))
-                    WHEN t.typtype = 'c' THEN json_build_object('composite', ARRAY(
+                    WHEN (SELECT relkind FROM pg_class WHERE oid = t.typrelid) = 'c' THEN json_build_object('composite', ARRAY(
                         SELECT json_build_array(attname, format_type(atttypid, atttypmod)) FROM pg_attribute
                         WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped ORDER BY attnum))
                 END AS kind

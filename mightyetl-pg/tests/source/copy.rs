@@ -244,8 +244,8 @@ async fn p21_a_generated_column_is_in_both_paths_or_neither() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn s6_a_rewrite_under_the_snapshot_does_not_make_the_table_look_empty() {
-    let case = Case::new(ITEMS);
-    // A lock alone takes a transaction ID only where the log feeds standbys, and the plain copy waits for none.
+    // With no index to describe, nothing waits for the lock until the snapshot has been taken.
+    let case = Case::new("CREATE TABLE t AS SELECT generate_series(1, 100) AS id");
     let other = case.session("BEGIN; LOCK t").await;
     let handle = case.pipeline(case.source().mode(Mode::Copy)).spawn();
     let waiting = "SELECT count(*) FROM pg_locks WHERE relation = 't'::regclass AND NOT granted";
@@ -253,6 +253,22 @@ async fn s6_a_rewrite_under_the_snapshot_does_not_make_the_table_look_empty() {
     other.batch_execute("ALTER TABLE t ALTER id TYPE bigint; COMMIT").await.unwrap();
     within(handle.wait()).await.unwrap();
     assert!(case.mirrors("t") && handle.status().last_error.unwrap().contains("while the snapshot was being taken"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn s6_a_starting_copy_and_an_alter_table_never_wait_for_each_other_without_end() {
+    let case = Case::new("CREATE TABLE a (id int PRIMARY KEY); CREATE INDEX ON a (id); CREATE TABLE b (id int)");
+    // The copy takes its lock on the first table and is held up at the second, while the ALTER TABLE queues.
+    let holder = case.session("BEGIN; LOCK b").await;
+    let handle = case.pipeline(case.source().mode(Mode::Copy)).spawn();
+    let waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted AND relation IN ('a'::regclass, 'b'::regclass)";
+    eventually("the copy waits", || case.db.value(waiting) == "1");
+    let altering = case.session("").await;
+    let altered = tokio::spawn(async move { altering.batch_execute("ALTER TABLE a ADD v int").await });
+    eventually("the change waits", || case.db.value(waiting) == "2");
+    holder.batch_execute("COMMIT").await.unwrap();
+    within(altered).await.unwrap().unwrap();
+    assert_eq!(within(handle.wait()).await.unwrap(), Outcome::Finished);
 }
 
 #[tokio::test(flavor = "multi_thread")]

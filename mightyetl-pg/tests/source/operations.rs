@@ -119,11 +119,11 @@ async fn p11_a_failover_slot_carries_on_after_a_promotion_but_not_past_the_fork(
         let handle = case.start(PgSource::new(&url)).await;
         case.db.execute("INSERT INTO t VALUES (2, 'before')");
         case.await_change("insert t (2,before)");
+        replica.execute("ALTER SYSTEM SET sync_replication_slots = on; SELECT pg_reload_conf()");
         eventually("the slot is on the standby", || {
-            case.db.execute("SELECT pg_log_standby_snapshot()");
-            let synced =
-                "SELECT pg_sync_replication_slots(); SELECT count(*) FROM pg_replication_slots WHERE NOT temporary";
-            replica.try_query(synced).is_ok_and(|rows| rows.last().unwrap()[0].as_deref() == Some("1"))
+            // The standby's copy of the slot lasts only once the primary's has moved past it.
+            case.db.execute("SELECT txid_current(); SELECT pg_log_standby_snapshot(), pg_sleep(0.2)");
+            replica.value("SELECT count(*) FROM pg_replication_slots WHERE NOT temporary") == "1"
         });
 
         if standby_is_current {

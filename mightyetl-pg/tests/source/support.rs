@@ -202,6 +202,8 @@ impl Target for Valve {
 
     async fn write(&mut self, batch: &Batch) -> Result<()> {
         if batch.iter().any(|change| !change.op().is_notice()) {
+            // Time for the commit before to be confirmed, so that this batch gets its own.
+            tokio::time::sleep(Duration::from_millis(1)).await;
             self.allowed.fetch_sub(1, Relaxed);
             while self.allowed.load(Relaxed) < 0 {
                 tokio::time::sleep(Duration::from_millis(10)).await;
@@ -224,6 +226,7 @@ pub fn eager(pipeline: Pipeline, batch_rows: usize) -> Pipeline {
     pipeline.limits(|limits| {
         (limits.batch_rows, limits.queue_bytes) = (batch_rows, 32 << 10);
         (limits.commit_interval, limits.max_backoff) = (Duration::ZERO, Duration::from_millis(200));
+        limits.startup_patience = Duration::from_secs(60);
     })
 }
 

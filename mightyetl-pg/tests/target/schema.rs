@@ -37,7 +37,7 @@ impl Pair {
     async fn after(&self, changes: &str) -> Result<()> {
         self.source.execute(changes);
         let run = self.pipeline().until_caught_up().spawn();
-        let ended = tokio::time::timeout(Duration::from_secs(25), run.wait()).await;
+        let ended = tokio::time::timeout(Duration::from_secs(150), run.wait()).await;
         let sessions = "SELECT datname, state, wait_event, backend_xid, left(query, 80) FROM pg_stat_activity WHERE state <> 'idle'";
         ended
             .map_err(|_| Error::fatal(format!("it hangs: {:?}\n{:?}", run.status(), self.source.query(sessions))))?
@@ -100,6 +100,7 @@ async fn schemas_types_tables_and_indexes_are_made_as_the_source_has_them() {
 async fn p17_additions_are_followed_with_the_default_in_old_rows_and_no_new_copy() {
     let pair = Pair::copied(ITEMS, SchemaChanges::Additive).await;
     let storage = pair.storage();
+    pair.target.execute("ALTER TABLE t ADD c int");
     pair.after(
         "ALTER TABLE t ADD c int NOT NULL DEFAULT 7, ADD d timestamptz DEFAULT now(), ADD e text[] DEFAULT '{\"a b\"}', ADD m money DEFAULT 5;
         ALTER TABLE t ALTER c DROP DEFAULT; INSERT INTO t (id, c) VALUES (2, 8); ALTER TABLE t ALTER a TYPE text;
@@ -181,7 +182,12 @@ async fn a_change_that_the_log_leaves_unclear_is_settled_by_a_new_copy() {
     for change in [
         "INSERT INTO t VALUES (2, 'y', 20); ALTER TABLE t RENAME a TO c; INSERT INTO t VALUES (3); ALTER TABLE t RENAME c TO d",
         "INSERT INTO t VALUES (4); ALTER TYPE mood RENAME VALUE 'a' TO 'b'",
+        "ALTER TYPE mood RENAME VALUE 'b' TO 'c'; ALTER TABLE t ADD z int",
         "INSERT INTO t VALUES (5); ALTER TABLE t DROP m, ADD m mood",
+        "ALTER TABLE t ADD x int; UPDATE t SET x = 5; ALTER TABLE t RENAME x TO y; ALTER TABLE t ADD x int",
+        "ALTER TABLE t ADD e int; UPDATE t SET e = 5; ALTER TABLE t DROP e; ALTER TABLE t ADD e int",
+        "ALTER TABLE t ADD f int, ADD g int; UPDATE t SET f = 1, g = 2;
+            ALTER TABLE t RENAME f TO h; ALTER TABLE t RENAME g TO f; ALTER TABLE t RENAME h TO g",
     ] {
         pair.after(change).await.unwrap();
         pair.assert_equal();

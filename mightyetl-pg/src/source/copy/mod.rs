@@ -29,6 +29,7 @@ use crate::error::from_sql;
 use crate::sql::literal;
 
 const DEFAULT_JOBS: usize = 4;
+const LOCK_PATIENCE: &str = "1s";
 
 /// The snapshot, as the transaction that first imported it offers it to the other readers.
 #[derive(Deserialize)]
@@ -64,7 +65,10 @@ pub(super) async fn run(session: &Session, ledger: &mut Ledger, snapshot: Option
     // TRUNCATE and a rewriting ALTER TABLE ignore snapshots: until a table is locked, they can make it look empty.
     let locks: String = tables.iter().map(|table| format!("SELECT FROM {} LIMIT 0;", table.in_from())).collect();
     let locked = first.batch_execute(&locks).await;
-    let now = catalog::survey(&session.sql, session).await?;
+    // From here on another connection that queued behind an ALTER TABLE, itself waiting for the first reader, would wait
+    // for ever, and the table's users with it.
+    let impatient = session.settings().clone().with_parameter("lock_timeout", LOCK_PATIENCE);
+    let now = catalog::survey(&*impatient.connect().await?, session).await?;
     if let Some(table) = tables.iter().find(|table| now.tables.get(&table.name) != Some(**table)) {
         return Err(changed(table));
     }
@@ -74,8 +78,7 @@ pub(super) async fn run(session: &Session, ledger: &mut Ledger, snapshot: Option
     let held = out.durable().borrow().clone();
     let copies = plan::make(session, &first, ledger, &survey, &tables, &moment, &held, jobs).await?;
     let ranges: Vec<_> = copies.iter().flat_map(|copy| copy.ranges(&held)).collect();
-    // A reader that queues behind an ALTER TABLE, which waits for the first reader, would wait for ever.
-    let locks = format!("SET LOCAL lock_timeout = '5s'; {locks}");
+    let locks = format!("SET LOCAL lock_timeout = '{LOCK_PATIENCE}'; {locks}");
     let others = (1..jobs.min(ranges.len())).map(|_| reader(session, Some(&moment.name), &locks));
     let readers = try_join_all(others).await?.into_iter().chain([first]);
 

@@ -82,7 +82,7 @@ pub(super) async fn make(
                 if ordered
                     && entry.key == table.key_columns(mode)
                     && entry.footprint.has_columns_of(&footprint)
-                    && entry.footprint.drift(&footprint, session, table, false).await?.is_none() =>
+                    && entry.footprint.drift(&footprint, reader, session, table, false).await?.is_none() =>
             {
                 entry.overlap_until = moment.lsn;
                 plan.clone()

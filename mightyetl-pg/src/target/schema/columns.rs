@@ -74,6 +74,12 @@ impl Wanted {
         alter(table, self.backfill.iter().fold(column, |column, value| format!("{column} DEFAULT {value}")))
     }
 
+    /// The statement that gives the source's older rows their value, in a column that the user has added ahead of time.
+    pub(super) fn fill(&self, table: &TableName) -> Option<String> {
+        let (column, value) = (ident(&self.name), self.backfill.as_ref()?);
+        Some(format!("UPDATE {} SET {column} = {value} WHERE {column} IS NULL", qualified(table)))
+    }
+
     /// Gives it the source's default, unless that needs something that the target lacks. Rows arrive with every value.
     pub(super) async fn set_default(&self, client: &Client, table: &TableName) -> Result<()> {
         let drop = alter_column(table, &self.name, "DROP DEFAULT");

@@ -49,7 +49,11 @@ pub(super) async fn follow(
         existing = Existing::all(client, table).await?.unwrap_or_default();
     }
 
+    let last_id = before.iter().filter_map(|old| old.id).max();
     for (column, &was) in wanted.iter().zip(&difference.was) {
+        // Ids only grow. One that turns up late shows that earlier rows were matched by a name that has since moved on.
+        record.stale |=
+            column.id.is_some() && last_id.is_some() && was.map_or(column.id < last_id, |was| was.id.is_none());
         let Some(has) = existing.iter().find(|has| has.name == column.name) else {
             if changes == SchemaChanges::Stop {
                 return Err(refusal("the source has a new column", &[column.add(table)]).in_column(&column.name));
@@ -60,6 +64,9 @@ pub(super) async fn follow(
             record.stale |= was.is_some();
             continue;
         };
+        if let Some(fill) = column.fill(table).filter(|_| was.is_none()) {
+            run(client, &fill).await?;
+        }
         let was = was.or_else(|| before.iter().find(|old| old.name == column.name));
         if was.is_some_and(|was| was.ty == has.ty) && has.ty != column.ty {
             let retype = alter_column(table, &column.name, format!("TYPE {}", column.type_and_collation()));

@@ -33,7 +33,8 @@ impl Types {
         if types.is_empty() && schemas.is_empty() {
             return Ok(());
         }
-        let connection = self.settings.connect().await?;
+        // The rows' transaction waits for this one, so this one must not wait for that without end.
+        let connection = self.settings.clone().with_parameter("lock_timeout", "10s").connect().await?;
         // Pipelines that share a database take turns. The lock ends with the connection.
         run(&connection, "SELECT FROM pg_advisory_lock(hashtext('mightyetl.types'))").await?;
         let mut statements = Vec::new();
