@@ -86,7 +86,7 @@ fn remedy(server: &ServerMessage<'_>) -> Option<&'static str> {
         }
         "53300" if mentions("max_wal_senders") => "raise max_wal_senders and restart the server",
         "55000" if mentions("wal_level") => "run ALTER SYSTEM SET wal_level = logical and restart the server",
-        "42704" if server.routine == Some("get_publication_oid") => PUBLICATION_REMEDY,
+        "42704" if matches!(server.routine, Some("get_publication_oid" | "GetPublicationByName")) => PUBLICATION_REMEDY,
         "22021" => {
             "a SQL_ASCII database stores bytes unchecked: rewrite the values as UTF8, leave the column out, \
              or move the data to a database with the right encoding"

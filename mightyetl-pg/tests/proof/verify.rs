@@ -97,7 +97,7 @@ async fn s8_s9_differences_are_found_in_every_range_of_a_large_table() {
 #[tokio::test(flavor = "multi_thread")]
 async fn s9_the_ends_may_collate_and_encode_differently() {
     let target = Postgres::shared().database_with("ENCODING 'LATIN1'");
-    target.execute("CREATE TABLE t (k text COLLATE \"en-x-icu\" PRIMARY KEY, v text)");
+    target.execute(&format!("CREATE TABLE t (k text COLLATE {} PRIMARY KEY, v text)", target.collation()));
     let mut pair = Pair::on(
         Postgres::shared().database(),
         target,

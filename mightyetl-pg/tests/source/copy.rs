@@ -306,9 +306,10 @@ async fn s7_timeouts_do_not_apply_and_a_cut_result_is_not_the_end_of_the_table()
 
 #[tokio::test(flavor = "multi_thread")]
 async fn s8_s9_s10_any_key_is_split_and_resumed_with_each_row_once() {
+    let collated = format!("a text COLLATE {}", Postgres::shared().database().collation());
     for (columns, key, values) in [
         ("a int, b int", "b, a", "g % 10, g / 10"),
-        (r#"a text COLLATE "und-x-icu""#, "a", r"(ARRAY['a', 'B', 'c''', E'\t\\', 'É'])[1 + g % 5] || g"),
+        (&*collated, "a", r"(ARRAY['a', 'B', 'c''', E'\t\\', 'É'])[1 + g % 5] || g"),
         ("a uuid", "a", "md5(g::text)::uuid"),
         ("a bigint", "a", "CASE g % 3 WHEN 0 THEN -g WHEN 1 THEN g ELSE 9000000000000000000 + g END"),
         ("a timestamptz, b bytea", "a, b", "timestamptz '2024-01-01' + g / 2 * interval '1 us', int4send(g)"),

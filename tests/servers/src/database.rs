@@ -86,6 +86,13 @@ impl Database {
         }
         panic!("expected one value, got {rows:?} from: {sql}")
     }
+
+    /// The quoted name of a collation that does not order by bytes, or of `POSIX` on a server built without ICU.
+    pub fn collation(&self) -> String {
+        self.value(
+            r#"SELECT quote_ident(coalesce(min(collname), 'POSIX')) FROM pg_collation WHERE collname = 'en-x-icu'"#,
+        )
+    }
 }
 
 impl Drop for Database {

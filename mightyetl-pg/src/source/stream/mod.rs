@@ -217,6 +217,8 @@ impl<'a> Follower<'a> {
                     self.pace.behind &= assembler.in_transaction();
                     reply |= asked;
                 }
+                // Older servers send this in place of an origin whose name they cannot find.
+                Some(Frame::Data { payload: [], .. }) => {}
                 Some(Frame::Data { lsn, sent_us, payload }) => {
                     let message = pgoutput::decode(payload).map_err(|error| error.at(lsn))?;
                     self.pace.sent_us = sent_us;
