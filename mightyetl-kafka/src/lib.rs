@@ -7,6 +7,7 @@
 
 mod client;
 mod format;
+mod producer;
 mod target;
 
 pub use format::{Decimals, Format};

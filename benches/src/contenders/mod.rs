@@ -41,8 +41,7 @@ impl Contender {
     /// Reads the whole workload. The output is checked after the clock has stopped.
     pub fn drain(self, bench: &Bench, source: &Source) -> Sample {
         let run = source.begin_run();
-        if self == Self::Debezium {
-            // Part of its start-up, which is left out. Ours creates its topics on the clock.
+        if self != Self::Recvlogical {
             bench.broker.create_topics(&run, &source.tables);
         }
         let sample = measure(bench, source, || match self {

@@ -1,13 +1,13 @@
 //! Finds, creates and deletes topics. Every call blocks.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use futures_executor::block_on;
 use mightyetl_core::{Error, Result};
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::metadata::{Metadata, MetadataPartition};
+use rdkafka::metadata::Metadata;
 use rdkafka::producer::{BaseProducer, Producer};
 
 use super::{Connection, Observer};
@@ -19,12 +19,22 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Debug, Default)]
 pub(crate) struct Topic {
     pub(crate) name: String,
-    pub(crate) exists: bool,
+    /// Zero if it does not exist.
+    pub(crate) partitions: usize,
     pub(crate) cleanup_policy: Option<String>,
     pub(crate) max_message_bytes: Option<usize>,
 }
 
 impl Topic {
+    pub(crate) fn exists(&self) -> bool {
+        self.partitions > 0
+    }
+
+    /// Its own limit, or the producer's if that is lower.
+    pub(crate) fn largest_batch(&self, producers: usize) -> usize {
+        self.max_message_bytes.map_or(producers, |own| own.min(producers))
+    }
+
     pub(crate) fn is_compacted(&self) -> bool {
         self.cleanup_policy.as_ref().is_some_and(|policy| policy.contains("compact"))
     }
@@ -77,11 +87,17 @@ impl Cluster {
     /// Looks topics up without creating them. A missing one that could not be created beside another is an error.
     pub(crate) fn describe(&self, names: &[String]) -> Result<Vec<Result<Topic>>> {
         let metadata = self.metadata(None)?;
-        let existing: HashMap<_, _> =
-            metadata.topics().iter().map(|topic| (clash_key(topic.name()), topic.name())).collect();
+        let existing: HashMap<_, _> = metadata
+            .topics()
+            .iter()
+            .map(|topic| (clash_key(topic.name()), (topic.name(), topic.partitions().len())))
+            .collect();
         let found = |name: &str| existing.get(&clash_key(name)).copied();
-        let wanted: Vec<_> =
-            names.iter().filter(|name| found(name) == Some(name)).map(|name| ResourceSpecifier::Topic(name)).collect();
+        let wanted: Vec<_> = names
+            .iter()
+            .filter(|name| found(name).is_some_and(|(found, _)| found == *name))
+            .map(|name| ResourceSpecifier::Topic(name))
+            .collect();
         let mut policies = HashMap::new();
         if !wanted.is_empty() && !self.is_mock {
             let described = block_on(self.admin.describe_configs(&wanted, &options()))
@@ -97,13 +113,18 @@ impl Cluster {
             }
         }
         let topics = names.iter().map(|name| match found(name) {
-            Some(other) if other != name => Err(Error::fatal(format!(
+            Some((other, _)) if other != name => Err(Error::fatal(format!(
                 "Kafka refuses the topic {name}, as it differs from the existing topic {other} only by `.` and `_`"
             ))
             .with_remedy("choose another `topic_prefix`, or delete the existing topic")),
             found => {
                 let (cleanup_policy, max_message_bytes) = policies.get(name).cloned().unwrap_or_default();
-                Ok(Topic { name: name.clone(), exists: found.is_some(), cleanup_policy, max_message_bytes })
+                Ok(Topic {
+                    name: name.clone(),
+                    partitions: found.map_or(0, |(_, partitions)| partitions),
+                    cleanup_policy,
+                    max_message_bytes,
+                })
             }
         });
         Ok(topics.collect())
@@ -113,36 +134,32 @@ impl Cluster {
         self.describe(&[name.into()])?.swap_remove(0)
     }
 
-    /// Creates those of the topics that are missing, in one request, and waits until they take records.
+    /// The host and port of every broker.
+    pub(crate) fn brokers(&self) -> Result<Vec<(String, u16)>> {
+        match self.metadata(None)?.brokers() {
+            [] => Err(Error::transient("the Kafka cluster lists no brokers")),
+            brokers => Ok(brokers.iter().map(|broker| (broker.host().into(), broker.port() as u16)).collect()),
+        }
+    }
+
+    /// Creates those of the topics that are missing, in one request, and waits until they are listed.
     pub(crate) fn ensure(&self, names: &[String], layout: &Layout) -> Result<Vec<Topic>> {
         let describe = || self.describe(names)?.into_iter().collect::<Result<Vec<_>>>();
         let topics = describe()?;
-        let missing: Vec<_> = topics.iter().filter(|topic| !topic.exists).map(|topic| topic.name.as_str()).collect();
+        let missing: Vec<_> = topics.iter().filter(|topic| !topic.exists()).map(|topic| topic.name.as_str()).collect();
         if missing.is_empty() {
             return Ok(topics);
         }
         self.create(&missing, layout, options())?;
-        let mut unready: HashSet<_> = missing.into_iter().collect();
-        let mut progressed = Instant::now();
-        loop {
-            // Metadata names a leader a moment before that broker takes records, and a refusal then costs a replay.
-            for topic in self.metadata(None)?.topics() {
-                let serves = |partition: &MetadataPartition| {
-                    self.probe.client().fetch_watermarks(topic.name(), partition.id(), CONNECT_TIMEOUT).is_ok()
-                };
-                if unready.contains(topic.name()) && topic.error().is_none() && topic.partitions().iter().all(serves) {
-                    unready.remove(topic.name());
-                    progressed = Instant::now();
-                }
-            }
-            if unready.is_empty() {
-                return describe();
-            }
-            if progressed.elapsed() > REQUEST_TIMEOUT {
-                return Err(Error::transient("new Kafka topics got no leaders in time"));
-            }
-            std::thread::sleep(Duration::from_millis(10).max(progressed.elapsed() / 4));
-        }
+        eventually(|| Ok(Some(describe()?).filter(|topics| topics.iter().all(Topic::exists))))
+    }
+
+    /// Metadata names a new topic's leaders a moment before they serve it.
+    pub(crate) fn await_leaders(&self, topic: &Topic) -> Result<()> {
+        (0..topic.partitions as i32).try_for_each(|partition| {
+            eventually(|| Ok(self.probe.client().fetch_watermarks(&topic.name, partition, CONNECT_TIMEOUT).ok()))
+                .map(drop)
+        })
     }
 
     /// Asks whether topics could be created, and creates none.
@@ -210,6 +227,18 @@ impl Cluster {
         self.poll();
         self.probe.context().explain(doing, error)
     }
+}
+
+/// Asks until a new topic is ready.
+fn eventually<T>(ready: impl Fn() -> Result<Option<T>>) -> Result<T> {
+    let started = Instant::now();
+    while started.elapsed() < REQUEST_TIMEOUT {
+        if let Some(ready) = ready()? {
+            return Ok(ready);
+        }
+        std::thread::sleep(Duration::from_millis(2).max(started.elapsed() / 4));
+    }
+    Err(Error::transient("new Kafka topics got no leaders in time"))
 }
 
 fn options() -> AdminOptions {

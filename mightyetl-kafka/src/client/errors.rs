@@ -1,6 +1,6 @@
 //! Hears what librdkafka says in the background, and sorts its errors by what happens next.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use mightyetl_core::{Error, Result};
 use rdkafka::config::RDKafkaLogLevel;
@@ -8,8 +8,6 @@ use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 use rdkafka::{ClientContext, Message, Offset};
-
-use crate::format::Records;
 
 /// The context of every client. It hears something only while its client is polled.
 #[derive(Default)]
@@ -82,10 +80,9 @@ impl ClientContext for Observer {
 }
 
 impl ProducerContext for Observer {
-    /// The buffer that a record's value is in.
-    type DeliveryOpaque = Arc<Records>;
+    type DeliveryOpaque = ();
 
-    fn delivery(&self, result: &DeliveryResult<'_>, _: Arc<Records>) {
+    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
         let doing = |topic| format!("cannot write to the Kafka topic {topic}");
         match result {
             // When a batch fails and the next succeeds, librdkafka reports both as delivered, the first without
@@ -108,7 +105,8 @@ impl ProducerContext for Observer {
 
 impl ConsumerContext for Observer {}
 
-fn sort(code: Code, cause: &str) -> Error {
+/// The error for a code of the brokers' or of librdkafka's.
+pub(crate) fn sort(code: Code, cause: &str) -> Error {
     let remedy = match code {
         Code::Authentication | Code::SaslAuthenticationFailed | Code::UnsupportedSASLMechanism => {
             "check `sasl.mechanism`, `sasl.username` and `sasl.password` in `properties`"

@@ -2,7 +2,6 @@
 
 mod cluster;
 mod errors;
-mod lend;
 mod properties;
 
 use mightyetl_core::{Error, Result};
@@ -10,8 +9,7 @@ use rdkafka::config::FromClientConfigAndContext;
 use tokio::sync::oneshot;
 
 pub(crate) use self::cluster::{Cluster, Layout, Topic, clash_key};
-pub(crate) use self::errors::Observer;
-pub(crate) use self::lend::lend;
+pub(crate) use self::errors::{Observer, sort};
 pub(crate) use self::properties::Properties;
 
 /// How to reach a cluster.

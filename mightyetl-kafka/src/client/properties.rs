@@ -9,7 +9,8 @@ use rdkafka::types::RDKafkaConfRes;
 use serde::{Deserialize, Deserializer};
 
 /// Second names of properties that have a default or a rule here.
-const ALIASES: [(&str, &str); 5] = [
+const ALIASES: [(&str, &str); 6] = [
+    ("sasl.mechanisms", "sasl.mechanism"),
     ("request.required.acks", "acks"),
     ("queue.buffering.max.ms", "linger.ms"),
     ("compression.codec", "compression.type"),

@@ -23,7 +23,7 @@ pub(crate) use self::other::publish;
 use self::other::wrapped;
 pub(crate) use self::plan::Plan;
 use self::records::Part;
-pub(crate) use self::records::{EVERY_PARTITION, Records};
+pub(crate) use self::records::{Place, Record, Records};
 use self::source::{TablePart, TransactionPart};
 use crate::client::Topic;
 
@@ -164,7 +164,7 @@ impl Encoder {
             records.push(&event.plan.topic, key.clone(), value);
             // Order holds only within a partition: rows without a key share one, and a truncate has a place in each.
             if key.is_none() {
-                records.place(if event.plan.table.key.is_empty() { 0 } else { EVERY_PARTITION });
+                records.place(if event.plan.table.key.is_empty() { Place::First } else { Place::Everywhere });
             }
         };
         if self.style.format == Format::Flat {

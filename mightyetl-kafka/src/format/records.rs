@@ -3,9 +3,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::BaseRecord;
-
 use crate::client::Topic;
 
 /// A place in the buffer. `None` is null.
@@ -24,13 +21,54 @@ struct Entry {
     topic: usize,
     key: Part,
     value: Part,
-    partition: Option<i32>,
+    place: Place,
 }
 
-/// Stands for every partition of the topic.
-pub(crate) const EVERY_PARTITION: i32 = i32::MAX;
+/// Which partitions of its topic a record goes to.
+#[derive(Clone, Copy)]
+pub(crate) enum Place {
+    /// Any one, if it has no key.
+    ByKey,
+    First,
+    Everywhere,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Record<'a> {
+    pub(crate) topic: &'a Arc<Topic>,
+    pub(crate) place: Place,
+    pub(crate) key: Option<&'a [u8]>,
+    pub(crate) value: Option<&'a [u8]>,
+    headers: &'a [(usize, Arc<str>, Part)],
+    bytes: &'a [u8],
+}
+
+impl<'a> Record<'a> {
+    #[inline]
+    pub(crate) fn headers(self) -> impl ExactSizeIterator<Item = (&'a str, Option<&'a [u8]>)> {
+        self.headers.iter().map(move |(_, name, value)| (&**name, value.clone().map(|at| &self.bytes[at])))
+    }
+
+    /// Its size, with the most that Kafka adds to it.
+    #[inline]
+    pub(crate) fn size(self) -> usize {
+        const BATCH_AND_RECORD_FRAME: usize = 100;
+        const HEADER_FRAME: usize = 10;
+        let len = |part: Option<&[u8]>| part.map_or(0, <[u8]>::len);
+        let headers = self.headers().map(|(name, value)| HEADER_FRAME + name.len() + len(value));
+        BATCH_AND_RECORD_FRAME + len(self.key) + len(self.value) + headers.sum::<usize>()
+    }
+}
 
 impl Records {
+    /// One record, for the topic's first partition.
+    pub(crate) fn of(topic: &Arc<Topic>, key: &str, value: &str) -> Self {
+        let mut records = Self { bytes: [key, value].concat().into(), ..Self::default() };
+        records.push(topic, Some(0..key.len()), Some(key.len()..records.size()));
+        records.place(Place::First);
+        records
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.entries.len()
     }
@@ -39,9 +77,10 @@ impl Records {
         self.bytes.len()
     }
 
-    pub(crate) fn clear(&mut self, most_capacity: usize) {
+    pub(crate) fn clear(&mut self) {
         self.bytes.clear();
-        self.bytes.shrink_to(most_capacity);
+        // One large record must not keep its memory.
+        self.bytes.shrink_to(1 << 20);
         self.entries.clear();
         self.topics.clear();
         self.headers.clear();
@@ -57,68 +96,29 @@ impl Records {
         if !self.topics.last().is_some_and(|last| Arc::ptr_eq(last, topic)) {
             self.topics.push(topic.clone());
         }
-        self.entries.push(Entry { topic: self.topics.len() - 1, key, value, partition: None });
+        self.entries.push(Entry { topic: self.topics.len() - 1, key, value, place: Place::ByKey });
     }
 
-    /// Sends the last record to this partition, and not to its key's.
-    pub(super) fn place(&mut self, partition: i32) {
-        self.entries.last_mut().expect("a record was pushed").partition = Some(partition);
+    /// Sends the last record there, and not to its key's partition.
+    pub(super) fn place(&mut self, place: Place) {
+        self.entries.last_mut().expect("a record was pushed").place = place;
     }
 
-    /// The size of the largest record from index `first` on, with the most that Kafka adds to it.
     #[inline]
-    pub(crate) fn largest_from(&self, first: usize) -> usize {
-        const BATCH_AND_RECORD_FRAME: usize = 100;
-        const HEADER_FRAME: usize = 10;
-        let len = |part: &Part| part.as_ref().map_or(0, Range::len);
-        let sizes = self.entries[first..].iter().zip(first..).map(|(entry, index)| {
-            let headers = self.headers_of(index).map(|(name, value)| HEADER_FRAME + name.len() + len(value));
-            BATCH_AND_RECORD_FRAME + len(&entry.key) + len(&entry.value) + headers.sum::<usize>()
-        });
-        sizes.max().unwrap_or(0)
+    pub(crate) fn iter(&self) -> impl Iterator<Item = Record<'_>> {
+        self.iter_from(0)
     }
 
-    /// Whether a record from index `first` on has no key.
-    pub(crate) fn lacks_key_from(&self, first: usize) -> bool {
-        self.entries[first..].iter().any(|entry| entry.key.is_none())
-    }
-
-    /// A record, without its headers.
     #[inline]
-    pub(crate) fn get(&self, index: usize) -> BaseRecord<'_, [u8], [u8]> {
-        let entry = &self.entries[index];
-        let (key, payload) = (self.part(&entry.key), self.part(&entry.value));
-        BaseRecord { key, payload, partition: entry.partition, ..BaseRecord::to(&self.topics[entry.topic].name) }
-    }
-
-    pub(crate) fn headers(&self, index: usize) -> Option<OwnedHeaders> {
-        self.headers_of(index).fold(None, |headers: Option<OwnedHeaders>, (key, value)| {
-            Some(headers.unwrap_or_default().insert(Header { key, value: self.part(value) }))
+    pub(crate) fn iter_from(&self, first: usize) -> impl Iterator<Item = Record<'_>> {
+        let headers_before = |index| self.headers.partition_point(|(record, ..)| *record < index);
+        self.entries[first..].iter().zip(first..).map(move |(entry, index)| Record {
+            topic: &self.topics[entry.topic],
+            place: entry.place,
+            key: entry.key.clone().map(|at| &self.bytes[at]),
+            value: entry.value.clone().map(|at| &self.bytes[at]),
+            headers: &self.headers[headers_before(index)..headers_before(index + 1)],
+            bytes: &self.bytes,
         })
-    }
-
-    /// How many records from index `first` on, up to `most`, have no headers, and share a topic and a way to their partition.
-    pub(crate) fn plain_from(&self, first: usize, most: usize) -> usize {
-        let with_headers = self.headers.get(self.headers.partition_point(|(record, ..)| *record < first));
-        let entries = &self.entries[first..with_headers.map_or(self.len(), |(record, ..)| *record)];
-        let plain = |entry: &&Entry| {
-            (entry.topic, entry.partition) == (entries[0].topic, entries[0].partition)
-                && entry.partition != Some(EVERY_PARTITION)
-        };
-        entries.iter().take(most).take_while(plain).count()
-    }
-
-    #[inline]
-    fn part(&self, part: &Part) -> Option<&[u8]> {
-        part.clone().map(|range| &self.bytes[range])
-    }
-
-    #[inline]
-    fn headers_of(&self, index: usize) -> impl Iterator<Item = (&str, &Part)> {
-        let first = self.headers.partition_point(|(record, ..)| *record < index);
-        self.headers[first..]
-            .iter()
-            .take_while(move |(record, ..)| *record == index)
-            .map(|(_, name, value)| (&**name, value))
     }
 }

@@ -1,5 +1,4 @@
 use mightyetl_core::{Batch, Cell, Column, ErrorKind, TableName, Transaction, Type};
-use rdkafka::message::Headers;
 use serde_json::{Value, json};
 
 use super::*;
@@ -22,11 +21,9 @@ fn encode(style: Style, batch: &Batch) -> Result<Vec<Shown>> {
         encoder.encode(&plan, change, &mut records)?;
     }
     let text = |bytes: Option<&[u8]>| bytes.map(|bytes| String::from_utf8(bytes.into()).unwrap());
-    let shown = (0..records.len()).map(|index| {
-        let (record, headers) = (records.get(index), records.headers(index));
-        let headers = headers.iter().flat_map(Headers::iter);
-        let headers = headers.map(|header| format!("{}={}", header.key, text(header.value).unwrap())).collect();
-        (text(record.key), text(record.payload), headers)
+    let shown = records.iter().map(|record| {
+        let headers = record.headers().map(|(name, value)| format!("{name}={}", text(value).unwrap())).collect();
+        (text(record.key), text(record.value), headers)
     });
     Ok(shown.collect())
 }

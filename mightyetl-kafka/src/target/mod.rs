@@ -1,8 +1,8 @@
 //! The Kafka target and its settings.
 
 mod checkpoint;
+mod dispatch;
 mod names;
-mod producers;
 mod worker;
 mod writer;
 
@@ -13,10 +13,11 @@ use mightyetl_core::{Batch, Checkpoint, Context, Durable, Error, Holds, Result, 
 use serde::Deserialize;
 
 use self::names::{Names, Owner};
-use self::producers::Producers;
 use self::writer::Writer;
 use crate::client::{Cluster, Connection, Layout, Properties, Topic, on_thread};
 use crate::format::Style;
+use crate::producer::Stop;
+use crate::producer::librdkafka::Librdkafka;
 use crate::{Decimals, Format};
 
 /// librdkafka's default for `message.max.bytes`, which is just under the brokers' own.
@@ -187,12 +188,14 @@ impl KafkaTarget {
         }
         let roomy = (largest_record > LARGEST_RECORD).then(|| ("max.message.bytes", largest_record.to_string()));
         let &Self { format, schemas, decimals, tombstones, truncates, delivery, .. } = self;
+        let checkpoint_topic = names::checkpoint_topic(pipeline.name(), prefix);
+        let turns = if delivery == Delivery::ExactlyOnce { 2 } else { 0 };
         Ok(Settings {
             connection: Connection { brokers: self.brokers.clone(), properties: self.properties.clone() },
             prefix: prefix.into(),
-            checkpoint_topic: names::checkpoint_topic(pipeline.name(), prefix),
+            transactional_ids: (0..turns).map(|turn| format!("{checkpoint_topic}.{turn}")).collect(),
+            checkpoint_topic,
             style: Style { format, schemas, decimals, tombstones, truncates },
-            delivery,
             layout: Layout {
                 partitions: self.partitions.map(|count| count as i32),
                 replication_factor: self.replication_factor.map(i32::from),
@@ -226,7 +229,7 @@ impl Target for KafkaTarget {
     }
 
     async fn commit(&mut self, at: &Checkpoint) -> Result<Durable> {
-        self.writer()?.commit(at)
+        self.writer()?.commit(at).await
     }
 
     fn name(&self) -> &str {
@@ -255,7 +258,11 @@ impl Target for KafkaTarget {
         let Settings { connection, checkpoint_topic: topic, .. } = self.settings(pipeline)?;
         on_thread(move || {
             let cluster = Cluster::connect(&connection)?;
-            if cluster.find(&topic)?.exists { checkpoint::read(&connection, &cluster, &topic, false) } else { Ok(None) }
+            if cluster.find(&topic)?.exists() {
+                checkpoint::read(&connection, &cluster, &topic, false)
+            } else {
+                Ok(None)
+            }
         })
         .await
     }
@@ -264,7 +271,7 @@ impl Target for KafkaTarget {
         let Settings { connection, checkpoint_topic: topic, .. } = self.settings(pipeline)?;
         on_thread(move || {
             let cluster = Cluster::connect(&connection)?;
-            if !cluster.find(&topic)?.exists {
+            if !cluster.find(&topic)?.exists() {
                 return Ok(Vec::new());
             }
             cluster.delete(&topic)?;
@@ -286,13 +293,18 @@ struct Settings {
     prefix: String,
     checkpoint_topic: String,
     style: Style,
-    delivery: Delivery,
+    /// None for delivery at least once.
+    transactional_ids: Vec<String>,
     layout: Layout,
     largest_record: usize,
     queue_kbytes: usize,
 }
 
 impl Settings {
+    fn librdkafka(&self, stop: Stop) -> Result<Librdkafka> {
+        Librdkafka::new(&self.connection, &self.transactional_ids, self.queue_kbytes, stop)
+    }
+
     /// The topic of each table, or why the table cannot go there. It blocks, and creates nothing.
     fn survey(&self, cluster: &Cluster, tables: &[Arc<Table>]) -> Result<Vec<Result<Topic>>> {
         let mut names = Names::new(&self.prefix);
@@ -315,17 +327,17 @@ impl Settings {
 
     /// Every problem that would stop a run, short of starting a transaction, which would shut a running pipeline out.
     fn check(&self, tables: &[Arc<Table>]) -> Result<Vec<Error>> {
-        Producers::new(self, Arc::default())?;
+        self.librdkafka(Stop::default())?;
         let cluster = Cluster::connect(&self.connection)?;
         let (mut problems, mut missing) = (Vec::new(), Vec::new());
         for topic in self.survey(&cluster, tables)? {
             match topic {
-                Ok(topic) => missing.extend((!topic.exists).then_some(topic.name)),
+                Ok(topic) => missing.extend((!topic.exists()).then_some(topic.name)),
                 Err(error) => problems.push(error),
             }
         }
         problems.extend(cluster.rehearse(&missing.iter().map(String::as_str).collect::<Vec<_>>(), &self.layout).err());
-        let checkpoint = cluster.find(&self.checkpoint_topic).and_then(|topic| match topic.exists {
+        let checkpoint = cluster.find(&self.checkpoint_topic).and_then(|topic| match topic.exists() {
             true => checkpoint::lasts_in(&topic)
                 .and_then(|()| checkpoint::read(&self.connection, &cluster, &topic.name, false).map(drop)),
             false => cluster.rehearse(&[&topic.name], &checkpoint::layout(&self.layout)),

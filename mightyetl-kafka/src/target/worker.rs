@@ -3,41 +3,38 @@
 //! It does what it is told in order and stops at the first error, so a commit never follows a failed write.
 
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
-use mightyetl_core::{Checkpoint, Error, Result, Table};
-use rdkafka::producer::BaseRecord;
-use tokio::sync::{Mutex, mpsc as async_mpsc, oneshot};
+use mightyetl_core::{Checkpoint, Durable, Error, Result, Table};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::producers::Producers;
 use super::{Settings, checkpoint};
 use crate::client::{Cluster, Topic, on_thread};
-use crate::format::Records;
+use crate::producer::{Producer, Stop};
 
-/// Records are handed over once they reach this size.
-pub(super) const BUFFER_BYTES: usize = 256 << 10;
 /// How far encoding may run ahead of the thread, as it does during a commit.
-const BYTES_AHEAD: usize = 3 << 20;
-const SPARE_BUFFERS: usize = BYTES_AHEAD / BUFFER_BYTES;
+const BYTES_AHEAD: usize = 4 << 20;
 
-enum Command {
+enum Command<Load> {
     Prepare(Vec<String>, oneshot::Sender<Vec<Topic>>),
-    Send(Records),
-    Commit(&'static str, String, oneshot::Sender<()>),
+    Send(Load, OwnedSemaphorePermit),
+    Commit(Load, oneshot::Sender<()>),
 }
 
-pub(super) struct Worker {
-    commands: mpsc::Sender<Command>,
-    /// The weight of each buffer that librdkafka has taken, with one that it has done with.
-    sent: async_mpsc::UnboundedReceiver<(usize, Option<Records>)>,
-    spare: Vec<Records>,
-    bytes_ahead: usize,
+pub(super) struct Worker<Load> {
+    commands: mpsc::Sender<Command<Load>>,
+    room: Arc<Semaphore>,
     failure: Failure,
     stop: StopOnDrop,
     /// The mutex only makes it `Sync`.
     ended: Mutex<Pin<Box<dyn Future<Output = Result<()>> + Send>>>,
+}
+
+/// What an open target starts from.
+pub(super) struct Start {
+    pub(super) checkpoint_topic: Topic,
+    pub(super) held: Checkpoint,
 }
 
 /// Why the thread ended. It is set before any channel closes.
@@ -55,63 +52,55 @@ impl Failure {
 }
 
 #[derive(Default)]
-struct StopOnDrop(Arc<AtomicBool>);
+struct StopOnDrop(Stop);
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
+        self.0.set();
     }
 }
 
-impl Worker {
+impl<Load: Send + 'static> Worker<Load> {
     /// Connects, checks the topics of `tables`, fences older writers, and only then reads the checkpoint.
-    pub(super) async fn open(settings: Settings, tables: Vec<Arc<Table>>) -> Result<(Self, Checkpoint)> {
+    pub(super) async fn open<P: Producer<Load = Load>>(
+        settings: Settings,
+        tables: Vec<Arc<Table>>,
+        producer: impl FnOnce(&Settings, &Cluster, Stop) -> Result<P> + Send + 'static,
+    ) -> Result<(Self, Start)> {
         let (commands, inbox) = mpsc::channel();
-        let (outbox, sent) = async_mpsc::unbounded_channel();
-        let (opened, held) = oneshot::channel();
+        let (opened, start) = oneshot::channel();
         let (failure, stop) = (Failure::default(), StopOnDrop::default());
         let (noted, stopped) = (failure.clone(), stop.0.clone());
         let ended = on_thread(move || {
-            let (mut clients, held) = Clients::open(settings, &tables, stopped)?;
-            _ = opened.send(held);
-            clients.serve(&inbox, &outbox, &noted)
+            let cluster = Cluster::connect(&settings.connection)?;
+            let mut clients = Clients { producer: producer(&settings, &cluster, stopped)?, settings, cluster };
+            _ = opened.send(clients.start(&tables)?);
+            clients.serve(&inbox, &noted)
         });
-        let Ok(held) = held.await else { return Err(ended.await.err().unwrap_or_else(|| failure.get())) };
+        let Ok(start) = start.await else { return Err(ended.await.err().unwrap_or_else(|| failure.get())) };
         let ended = Mutex::new(Box::pin(ended) as _);
-        Ok((Self { commands, sent, spare: Vec::new(), bytes_ahead: 0, failure, stop, ended }, held))
+        Ok((Self { commands, room: Semaphore::new(BYTES_AHEAD).into(), failure, stop, ended }, start))
     }
 
     /// Describes topics, after creating those that are missing.
-    pub(super) async fn prepare(&mut self, names: Vec<String>) -> Result<Vec<Topic>> {
+    pub(super) async fn prepare(&self, names: Vec<String>) -> Result<Vec<Topic>> {
         let (reply, topics) = oneshot::channel();
         self.tell(Command::Prepare(names, reply))?;
         topics.await.map_err(|_| self.failure.get())
     }
 
-    /// An empty buffer, once the thread is not too far behind.
-    pub(super) async fn buffer(&mut self) -> Result<Records> {
-        while self.bytes_ahead >= BYTES_AHEAD || !self.sent.is_empty() {
-            let (taken, free) = self.sent.recv().await.ok_or_else(|| self.failure.get())?;
-            self.bytes_ahead -= taken;
-            if let Some(mut records) = free.filter(|_| self.spare.len() < SPARE_BUFFERS) {
-                records.clear(2 * BUFFER_BYTES);
-                self.spare.push(records);
-            }
-        }
-        Ok(self.spare.pop().unwrap_or_default())
+    /// Hands over a load that takes this much memory, once the thread is not too far behind.
+    pub(super) async fn send(&self, bytes: usize, load: Load) -> Result<()> {
+        let share = self.room.clone().acquire_many_owned((1024 + bytes).min(BYTES_AHEAD) as u32).await;
+        self.tell(Command::Send(load, share.expect("the semaphore is never closed")))
     }
 
-    pub(super) fn send(&mut self, records: Records) -> Result<()> {
-        self.bytes_ahead += weight(&records);
-        self.tell(Command::Send(records))
-    }
-
-    /// Commits all that was sent, with this record for the checkpoint topic.
-    pub(super) fn commit(&self, key: &'static str, value: String) -> Result<impl Future<Output = Result<()>> + use<>> {
+    /// Commits all that was sent, and `last`.
+    pub(super) fn commit(&self, last: Load) -> Result<Durable> {
         let (reply, committed) = oneshot::channel();
-        self.tell(Command::Commit(key, value, reply))?;
+        self.tell(Command::Commit(last, reply))?;
         let failure = self.failure.clone();
-        Ok(async move { committed.await.map_err(|_| failure.get()) })
+        Ok(Durable::after(async move { committed.await.map_err(|_| failure.get()) }))
     }
 
     /// Waits until the thread has let go of everything. Dropping the worker ends it too, without the wait.
@@ -120,65 +109,54 @@ impl Worker {
         _ = self.ended.into_inner().await;
     }
 
-    fn tell(&self, command: Command) -> Result<()> {
+    fn tell(&self, command: Command<Load>) -> Result<()> {
         self.commands.send(command).map_err(|_| self.failure.get())
     }
 }
 
-/// The memory that a buffer stands for, however few bytes its records have.
-fn weight(records: &Records) -> usize {
-    1024 + records.size() + 64 * records.len()
-}
-
-struct Clients {
+struct Clients<P> {
+    producer: P,
     settings: Settings,
-    producers: Producers,
     cluster: Cluster,
 }
 
-impl Clients {
-    fn open(settings: Settings, tables: &[Arc<Table>], stop: Arc<AtomicBool>) -> Result<(Self, Checkpoint)> {
-        let producers = Producers::new(&settings, stop)?;
-        let cluster = Cluster::connect(&settings.connection)?;
-        settings.survey(&cluster, tables)?.into_iter().try_for_each(|topic| topic.map(drop))?;
-        let topic = &settings.checkpoint_topic;
-        let layout = checkpoint::layout(&settings.layout);
-        cluster.ensure(std::slice::from_ref(topic), &layout)?.iter().try_for_each(checkpoint::lasts_in)?;
-        producers.poll()?;
-        producers.refresh();
-        producers.fence()?;
-        let held = checkpoint::read(&settings.connection, &cluster, topic, true)?;
-        Ok((Self { settings, producers, cluster }, held.unwrap_or_default()))
+impl<P: Producer> Clients<P> {
+    fn start(&mut self, tables: &[Arc<Table>]) -> Result<Start> {
+        let Self { producer, settings, cluster } = self;
+        settings.survey(cluster, tables)?.into_iter().try_for_each(|topic| topic.map(drop))?;
+        let name = &settings.checkpoint_topic;
+        let mut topics = cluster.ensure(std::slice::from_ref(name), &checkpoint::layout(&settings.layout))?;
+        checkpoint::lasts_in(&topics[0])?;
+        producer.meet(cluster, &topics)?;
+        producer.fence().map_err(|error| match error.remedy() {
+            None if !settings.transactional_ids.is_empty() => error.with_remedy(
+                "with fewer than three brokers, lower their `transaction.state.log.replication.factor` and \
+                 `transaction.state.log.min.isr`; without transactions, set `delivery: at_least_once`",
+            ),
+            _ => error,
+        })?;
+        cluster.await_leaders(&topics[0])?;
+        let held = checkpoint::read(&settings.connection, cluster, name, true)?.unwrap_or_default();
+        Ok(Start { checkpoint_topic: topics.remove(0), held })
     }
 
-    fn serve(
-        &mut self,
-        inbox: &mpsc::Receiver<Command>,
-        outbox: &async_mpsc::UnboundedSender<(usize, Option<Records>)>,
-        failure: &Failure,
-    ) -> Result<()> {
+    fn serve(&mut self, inbox: &mpsc::Receiver<Command<P::Load>>, failure: &Failure) -> Result<()> {
         loop {
             match inbox.recv_timeout(Duration::from_millis(500)) {
                 Ok(Command::Prepare(names, reply)) => {
                     let topics = failure.note(self.cluster.ensure(&names, &self.settings.layout))?;
-                    self.producers.refresh();
+                    failure.note(self.producer.meet(&self.cluster, &topics))?;
                     _ = reply.send(topics);
                 }
-                Ok(Command::Send(records)) => {
-                    _ = outbox.send((weight(&records), failure.note(self.producers.send(records))?));
-                }
-                Ok(Command::Commit(key, value, reply)) => {
-                    let record = BaseRecord::to(&self.settings.checkpoint_topic).partition(0);
-                    failure.note(self.producers.commit(record.key(key.as_bytes()).payload(value.as_bytes())))?;
+                Ok(Command::Send(load, _share)) => failure.note(self.producer.send(load))?,
+                Ok(Command::Commit(last, reply)) => {
+                    failure.note(self.producer.commit(last))?;
                     _ = reply.send(());
-                    self.cluster.poll();
                 }
-                Err(mpsc::RecvTimeoutError::Timeout) => {
-                    failure.note(self.producers.poll())?;
-                    self.cluster.poll();
-                }
+                Err(mpsc::RecvTimeoutError::Timeout) => failure.note(self.producer.poll())?,
                 Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(()),
             }
+            self.cluster.poll();
         }
     }
 }

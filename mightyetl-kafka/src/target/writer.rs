@@ -1,4 +1,4 @@
-//! An open target: routes each change to its topic, encodes it, and hands the records to the worker.
+//! An open target: routes each change to its topic, encodes it, and hands the records on.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -7,13 +7,18 @@ use mightyetl_core::{Batch, Change, Checkpoint, Context, Durable, Error, Iter, O
 
 use super::Settings;
 use super::checkpoint::Journal;
+use super::dispatch::Dispatch;
 use super::names::{self, Names, Owner};
-use super::worker::{BUFFER_BYTES, Worker};
 use crate::client::Topic;
 use crate::format::{self, Encoder, Plan, Records};
 
+/// Records are handed over once they reach this size, while they are still in the processor's cache.
+const BUFFER_BYTES: usize = 32 << 10;
+
 pub(super) struct Writer {
-    worker: Worker,
+    dispatch: Dispatch,
+    records: Records,
+    checkpoint_topic: Arc<Topic>,
     router: Router,
     journal: Journal,
 }
@@ -31,33 +36,33 @@ impl Writer {
             largest_record: settings.largest_record,
             truncates: settings.style.truncates,
         };
-        let (worker, held) = Worker::open(settings, pipeline.catalog().tables.clone()).await?;
-        Ok((Self { worker, router, journal: Journal::default() }, held))
+        let (dispatch, start) = Dispatch::open(settings, pipeline.catalog().tables.clone()).await?;
+        let (records, journal) = Default::default();
+        Ok((Self { dispatch, records, checkpoint_topic: start.checkpoint_topic.into(), router, journal }, start.held))
     }
 
     pub(super) async fn write(&mut self, batch: &Batch) -> Result<()> {
         let mut rest = batch.iter();
         while rest.len() > 0 {
-            let mut records = self.worker.buffer().await?;
-            let needs_topic = self.router.fill(&mut rest, &mut records)?;
-            if records.len() > 0 {
-                self.worker.send(records)?;
+            let needs_topic = self.router.fill(&mut rest, &mut self.records)?;
+            if self.records.len() > 0 {
+                self.dispatch.send(&mut self.records).await?;
             }
             if needs_topic {
-                let topics = self.worker.prepare(self.router.unknown_topics(rest.clone())?).await?;
+                let topics = self.dispatch.prepare(self.router.unknown_topics(rest.clone())?).await?;
                 self.router.topics.extend(topics.into_iter().map(|topic| (topic.name.clone(), Arc::new(topic))));
             }
         }
         Ok(())
     }
 
-    pub(super) fn commit(&mut self, at: &Checkpoint) -> Result<Durable> {
+    pub(super) async fn commit(&mut self, at: &Checkpoint) -> Result<Durable> {
         let (key, value) = self.journal.record(at);
-        self.worker.commit(key, value).map(Durable::after)
+        self.dispatch.commit(Records::of(&self.checkpoint_topic, key, &value)).await
     }
 
     pub(super) async fn close(self) {
-        self.worker.close().await;
+        self.dispatch.close().await;
     }
 }
 
@@ -116,17 +121,17 @@ impl Router {
                 &self.plans[index].topic
             }
         };
-        let size = records.largest_from(first);
-        let limit = topic.max_message_bytes.map_or(self.largest_record, |limit| limit.min(self.largest_record));
-        if size > limit {
-            return Err(too_large(change, topic, size, limit));
-        }
-        if records.lacks_key_from(first) && topic.is_compacted() {
-            return Err(Error::record(format!(
-                "the Kafka topic {} is compacted, and this record has no key",
-                topic.name
-            ))
-            .with_remedy("give it a key, or set the topic's `cleanup.policy` to `delete`"));
+        let limit = topic.largest_batch(self.largest_record);
+        for record in records.iter_from(first) {
+            if record.size() > limit {
+                return Err(too_large(change, topic, record.size(), limit));
+            }
+            if record.key.is_none() && topic.is_compacted() {
+                let cause = format!("the Kafka topic {} is compacted, and this record has no key", topic.name);
+                return Err(
+                    Error::record(cause).with_remedy("give it a key, or set the topic's `cleanup.policy` to `delete`")
+                );
+            }
         }
         Ok(Some(()))
     }

@@ -2,8 +2,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use mightyetl_core::testkit::{Contents, Guarantee, Script, check_target};
-use mightyetl_core::{Context, Pipeline, Target};
-use mightyetl_kafka::{Delivery, KafkaTarget};
+use mightyetl_core::{Context, Op, Pipeline, Target};
+use mightyetl_kafka::{Delivery, Format, KafkaTarget};
 use mightyetl_test_servers::{Kafka, unique};
 use rdkafka::mocking::MockCluster;
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
@@ -32,10 +32,15 @@ async fn at_least_once_passes_the_test_kit() {
 }
 
 #[tokio::test]
+async fn librdkafkas_producer_passes_the_test_kit() {
+    check_target(Guarantee::ExactlyOnce, |_| through_librdkafka(target()), contents).await;
+}
+
+#[tokio::test]
 async fn a_newer_writer_shuts_out_an_older_one_whichever_producer_has_the_turn() {
-    for commits in 1..=2 {
+    for (commits, producer) in [1, 2].into_iter().flat_map(|commits| PRODUCERS.map(|producer| (commits, producer))) {
         let (name, table) = (unique("fence"), table("s", "t"));
-        let (mut older, mut newer) = (target().partitions(1), target());
+        let (mut older, mut newer) = (producer(target()).partitions(1), producer(target()));
         open(&mut older, &name).await;
         for id in 0..commits {
             store(&mut older, &inserts(&table, id..id + 1, "older"), &at(id + 1)).await.unwrap();
@@ -51,12 +56,14 @@ async fn a_newer_writer_shuts_out_an_older_one_whichever_producer_has_the_turn()
 
 #[tokio::test]
 async fn closing_aborts_the_open_transaction() {
-    let (name, mut target) = (unique("close"), target());
-    open(&mut target, &name).await;
-    // More than all queues hold, so that some of it has reached the broker.
-    target.write(&inserts(&table("s", "t"), 0..200, &"x".repeat(100_000))).await.unwrap();
-    target.close().await;
-    assert!(read(&format!("{name}.s.t")).is_empty());
+    for producer in PRODUCERS {
+        let (name, mut target) = (unique("close"), producer(target()));
+        open(&mut target, &name).await;
+        // More than all queues hold, so that some of it has reached the broker.
+        target.write(&inserts(&table("s", "t"), 0..200, &noise(100_000))).await.unwrap();
+        target.close().await;
+        assert!(read(&format!("{name}.s.t")).is_empty());
+    }
 }
 
 #[tokio::test]
@@ -70,16 +77,87 @@ async fn k1_a_full_queue_waits_and_loses_nothing() {
 #[tokio::test]
 async fn k1_no_checkpoint_passes_a_record_that_failed() {
     // Only the in-process broker can fail one request and take the next.
-    let cluster = MockCluster::new(1).unwrap();
-    let mut target = KafkaTarget::new(cluster.bootstrap_servers()).delivery(Delivery::AtLeastOnce);
-    let table = table("s", "t");
-    open(&mut target, "mock").await;
+    for producer in PRODUCERS {
+        let cluster = MockCluster::new(1).unwrap();
+        let mut target = producer(KafkaTarget::new(cluster.bootstrap_servers())).delivery(Delivery::AtLeastOnce);
+        let table = table("s", "t");
+        open(&mut target, "mock").await;
+        store(&mut target, &inserts(&table, 0..10, "a"), &at(10)).await.unwrap();
+        cluster.request_errors(RDKafkaApiKey::Produce, &[RDKafkaRespErr::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED]);
+        let error = store(&mut target, &inserts(&table, 10..20, "a"), &at(20)).await.unwrap_err();
+        assert!(!error.is_transient() && error.remedy().unwrap().contains("Write"), "{error}");
+        assert!(store(&mut target, &inserts(&table, 20..30, "a"), &at(30)).await.is_err());
+        assert_eq!(open(&mut target, "mock").await, at(10));
+    }
+}
+
+#[tokio::test]
+async fn refusals_that_pass_and_leaders_that_move_cost_no_replay() {
+    use RDKafkaRespErr::*;
+    let (cluster, table) = (MockCluster::new(3).unwrap(), table("s", "t"));
+    cluster.create_topic("moving.s.t", 3, 3).unwrap();
+    let mut target = KafkaTarget::new(cluster.bootstrap_servers());
+    open(&mut target, "moving").await;
+    for round in 0..3 {
+        (0..3).for_each(|partition| {
+            cluster.partition_leader("moving.s.t", partition, Some((partition + round) % 3 + 1)).unwrap()
+        });
+        cluster.request_errors(
+            RDKafkaApiKey::AddPartitionsToTxn,
+            &[RD_KAFKA_RESP_ERR_CONCURRENT_TRANSACTIONS, RD_KAFKA_RESP_ERR__TRANSPORT],
+        );
+        cluster.request_errors(RDKafkaApiKey::Produce, &[RD_KAFKA_RESP_ERR_NOT_ENOUGH_REPLICAS]);
+        cluster.request_errors(RDKafkaApiKey::EndTxn, &[RD_KAFKA_RESP_ERR_NOT_COORDINATOR]);
+        let first = round as u64 * 100;
+        store(&mut target, &inserts(&table, first..first + 100, "a"), &at(first + 100)).await.unwrap();
+    }
+    let mut records = read_from(&cluster.bootstrap_servers(), "moving.s.t");
+    records.sort_by_key(|record| record.partition);
+    assert!(
+        records.len() == 300
+            && records.chunk_by(|one, next| one.partition == next.partition).all(|run| ids(run).is_sorted())
+    );
+
+    // Nothing says whether a commit without an answer took effect, so it is not repeated.
+    cluster.request_errors(RDKafkaApiKey::EndTxn, &[RD_KAFKA_RESP_ERR__TRANSPORT]);
+    assert!(store(&mut target, &inserts(&table, 300..301, "a"), &at(301)).await.unwrap_err().is_transient());
+}
+
+#[tokio::test]
+async fn a_broker_restart_between_commits_is_bridged() {
+    let (kafka, table) = (Kafka::builder().start(), table("s", "t"));
+    let mut target = KafkaTarget::new(kafka.brokers()).partitions(1);
+    open(&mut target, "bridge").await;
     store(&mut target, &inserts(&table, 0..10, "a"), &at(10)).await.unwrap();
-    cluster.request_errors(RDKafkaApiKey::Produce, &[RDKafkaRespErr::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED]);
-    let error = store(&mut target, &inserts(&table, 10..20, "a"), &at(20)).await.unwrap_err();
-    assert!(!error.is_transient() && error.remedy().unwrap().contains("Write"), "{error}");
-    assert!(store(&mut target, &inserts(&table, 20..30, "a"), &at(30)).await.is_err());
-    assert_eq!(open(&mut target, "mock").await, at(10));
+    kafka.restart();
+    store(&mut target, &inserts(&table, 10..20, "a"), &at(20)).await.unwrap();
+    assert!(ids(&read_from(&kafka.brokers(), "bridge.s.t")).into_iter().eq(0..20));
+}
+
+#[tokio::test]
+async fn both_producers_write_the_same_records_whatever_their_size() {
+    let table = table("s", "t");
+    let mut batch = inserts(&table, 0..2000, "a");
+    // Around a compressed block, and up to the largest record. The keys have every length modulo four.
+    for (id, size) in (10_000..).zip([0, 65_000, 65_536, 300_000, 990_000, 990_000, 1]) {
+        batch.push(Op::Insert, &table, id, [id.to_string(), noise(size)].each_ref().map(String::as_str)).unwrap();
+    }
+    let mut written = Vec::new();
+    for producer in PRODUCERS {
+        let name = unique("alike");
+        deliver(producer(target()).format(Format::Flat).partitions(5), &name, &batch).await.unwrap();
+        let records = read(&format!("{name}.s.t")).into_iter();
+        let mut records: Vec<_> = records.map(|record| (record.partition, record.key, record.value)).collect();
+        records.sort_by_key(|record| record.0);
+        written.push(records);
+    }
+    assert!(written[0].len() == 2007 && written[0] == written[1]);
+}
+
+/// Text that does not compress.
+fn noise(size: usize) -> String {
+    let mut random = fastrand::Rng::with_seed(1);
+    (0..size).map(|_| random.alphanumeric()).collect()
 }
 
 #[tokio::test]

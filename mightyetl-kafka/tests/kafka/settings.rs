@@ -73,8 +73,16 @@ async fn sasl_over_tls_works_and_wrong_credentials_are_fatal() {
     };
     let target =
         |mechanism, password| untrusting(mechanism, password).property("ssl.ca.location", kafka.ca_file().display());
-    for (mechanism, name) in [("PLAIN", "plain"), ("SCRAM-SHA-512", "scram")] {
-        deliver(target(mechanism, "right horse"), name, &inserts(&table("s", "t"), 0..1, "a")).await.unwrap();
+    let logins = [
+        ("PLAIN", "plain", 0),
+        ("SCRAM-SHA-256", "scram256", 0),
+        ("SCRAM-SHA-512", "scram512", 0),
+        ("SCRAM-SHA-512", "other", 1),
+    ];
+    for (mechanism, name, producer) in logins {
+        deliver(PRODUCERS[producer](target(mechanism, "right horse")), name, &inserts(&table("s", "t"), 0..1, "a"))
+            .await
+            .unwrap();
         assert_eq!(open(&mut target(mechanism, "right horse"), name).await, at(1));
         assert_eq!(ids(&read_from(&kafka.brokers(), &format!("{name}.s.t"))), [0]);
     }

@@ -40,6 +40,14 @@ pub fn target() -> KafkaTarget {
     KafkaTarget::new(brokers())
 }
 
+/// With a property that only librdkafka's own producer honours.
+pub fn through_librdkafka(target: KafkaTarget) -> KafkaTarget {
+    target.property("linger.ms", 1)
+}
+
+/// Leads a target through each of the two producers.
+pub const PRODUCERS: [fn(KafkaTarget) -> KafkaTarget; 2] = [|target| target, through_librdkafka];
+
 pub fn table(schema: &str, name: &str) -> Arc<Table> {
     let columns = [Column::new("id", Type::Int64).required(), Column::new("value", Type::Text)];
     Arc::new(Table::new(TableName::new(schema, name), columns).with_key([0]))
