@@ -4,7 +4,7 @@
 
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mightyetl_core::{Checkpoint, Durable, Error, Result, Table};
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, oneshot};
@@ -15,6 +15,9 @@ use crate::producer::{Producer, Stop};
 
 /// How far encoding may run ahead of the thread, as it does during a commit.
 const BYTES_AHEAD: usize = 4 << 20;
+/// Transactions without a pause between them keep a broker's processor full, which delays records more than this does.
+/// The next commit waits for the reply to the last, so holding that back spaces them.
+const TRANSACTION_SPACING: Duration = Duration::from_millis(6);
 
 enum Command<Load> {
     Prepare(Vec<String>, oneshot::Sender<Vec<Topic>>),
@@ -150,7 +153,11 @@ impl<P: Producer> Clients<P> {
                 }
                 Ok(Command::Send(load, _share)) => failure.note(self.producer.send(load))?,
                 Ok(Command::Commit(last, reply)) => {
+                    let started = Instant::now();
                     failure.note(self.producer.commit(last))?;
+                    if !self.settings.transactional_ids.is_empty() {
+                        std::thread::sleep(TRANSACTION_SPACING.saturating_sub(started.elapsed()));
+                    }
                     _ = reply.send(());
                 }
                 Err(mpsc::RecvTimeoutError::Timeout) => failure.note(self.producer.poll())?,
