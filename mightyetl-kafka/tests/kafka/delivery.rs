@@ -154,6 +154,14 @@ async fn both_producers_write_the_same_records_whatever_their_size() {
     assert!(written[0].len() == 2007 && written[0] == written[1]);
 }
 
+#[tokio::test]
+async fn batches_fit_a_topic_that_stores_them_uncompressed() {
+    let name = unique("plain");
+    create_topic(&format!("{name}.s.t"), ("compression.type", "uncompressed")).await;
+    deliver(target(), &name, &inserts(&table("s", "t"), 0..300, &"x".repeat(10_000))).await.unwrap();
+    assert!(ids(&read(&format!("{name}.s.t"))).into_iter().eq(0..300));
+}
+
 /// Text that does not compress.
 fn noise(size: usize) -> String {
     let mut random = fastrand::Rng::with_seed(1);

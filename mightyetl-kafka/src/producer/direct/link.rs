@@ -6,12 +6,16 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 
+use super::Stop;
 use super::access::{Access, Login, Mechanism};
 use super::wire::{Address, Fault, Request, Response};
-use super::{PATIENCE, Stop};
 
 /// How long a blocked call may keep a stop waiting.
 const SLICE: Duration = Duration::from_secs(1);
+/// Longer than a broker may wait for its replicas, and short enough to leave time for another try.
+const SILENCE: Duration = Duration::from_secs(20);
+/// Routers forget an idle connection without telling either end.
+const LONGEST_IDLE: Duration = Duration::from_secs(120);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const LARGEST_RESPONSE: usize = 100 << 20;
 
@@ -23,14 +27,19 @@ pub(super) struct Link {
     stream: Box<dyn Stream>,
     client: String,
     correlation: i32,
+    used: Instant,
 }
 
 impl Link {
     pub(super) fn connect(address @ (host, port): &Address, access: &Access, stop: Stop) -> Result<Self, Fault> {
         let socket = Socket::connect(address, stop);
         let socket = socket.map_err(|error| Fault::Broken(format!("cannot connect to {host}:{port}: {error}")))?;
-        let mut link =
-            Self { stream: access.secure(host, Box::new(socket))?, client: access.client.clone(), correlation: 0 };
+        let mut link = Self {
+            stream: access.secure(host, Box::new(socket))?,
+            client: access.client.clone(),
+            correlation: 0,
+            used: Instant::now(),
+        };
         if let Some(Login { mechanism, name, user, password }) = &access.login {
             link.call(Request::sasl_handshake(name))?.sasl_agreed()?;
             let mut say = |message: &str| link.call(Request::sasl_authenticate(message))?.sasl_reply();
@@ -43,12 +52,17 @@ impl Link {
         Ok(link)
     }
 
+    pub(super) fn is_stale(&self) -> bool {
+        self.used.elapsed() > LONGEST_IDLE
+    }
+
     pub(super) fn call(&mut self, request: Request) -> Result<Response, Fault> {
         self.send(request)?;
         self.receive()
     }
 
     pub(super) fn send(&mut self, mut request: Request) -> Result<(), Fault> {
+        self.used = Instant::now();
         self.correlation = self.correlation.wrapping_add(1) & i32::MAX;
         request.body.splice(..0, request.header(self.correlation, &self.client));
         Ok(self.stream.write_all(&request.body)?)
@@ -94,7 +108,7 @@ impl Socket {
                 Err(error)
                     if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut | ErrorKind::Interrupted) =>
                 {
-                    if self.1.check().is_err() || started.elapsed() > PATIENCE {
+                    if self.1.check().is_err() || started.elapsed() > SILENCE {
                         return Err(io::Error::new(ErrorKind::TimedOut, "a broker does not answer"));
                     }
                 }

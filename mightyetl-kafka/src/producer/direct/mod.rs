@@ -37,6 +37,8 @@ pub(crate) struct Direct {
     leaders_since: Instant,
     turns: Vec<Turn>,
     turn: usize,
+    /// Whether batches may still be on their way to a broker.
+    unconfirmed: bool,
 }
 
 /// What the brokers know as one producer.
@@ -66,6 +68,7 @@ impl Direct {
             leaders_since: Instant::now(),
             turns,
             turn: 0,
+            unconfirmed: false,
         }
     }
 
@@ -85,7 +88,6 @@ impl Direct {
                     self.forget_routes();
                     // Other links may have a response waiting.
                     self.links.clear();
-                    self.brokers.rotate_left(1);
                     cause
                 }
             };
@@ -98,12 +100,14 @@ impl Direct {
     }
 
     fn forget_routes(&mut self) {
+        // The broker that was asked may be the one that is cut off.
+        self.brokers.rotate_left(1);
         self.leaders.clear();
         self.turns.iter_mut().for_each(|turn| turn.coordinator = None);
     }
 
     fn link(&mut self, address: &Address) -> Result<&mut Link, Fault> {
-        if !self.links.contains_key(address) {
+        if self.links.get(address).is_none_or(Link::is_stale) {
             self.links.insert(address.clone(), Link::connect(address, &self.access, self.stop.clone())?);
         }
         Ok(self.links.get_mut(address).expect("it is there by now"))
@@ -208,7 +212,10 @@ impl Producer for Direct {
                 self.persist(DOING, |this| this.ask_coordinator(|me| Request::add_partitions(me, &new))?.added())?;
             }
         }
-        self.persist(DOING, |this| this.produce(&mut batches))
+        self.unconfirmed = true;
+        self.persist(DOING, |this| this.produce(&mut batches))?;
+        self.unconfirmed = false;
+        Ok(())
     }
 
     fn commit(&mut self, last: Shipment) -> Result<()> {
@@ -230,9 +237,12 @@ impl Producer for Direct {
 }
 
 /// Aborts an open transaction, which would hold consumers up until it timed out.
+///
+/// A batch that arrived after the abort would join a later transaction, on brokers before 3.6. Such a transaction is
+/// left to the next writer or to its timeout, both of which make the batch void.
 impl Drop for Direct {
     fn drop(&mut self) {
-        if !self.turns[self.turn].enlisted.is_empty() {
+        if !self.turns[self.turn].enlisted.is_empty() && !self.unconfirmed {
             self.stop.set();
             // A failure may have left a response unread.
             self.links.clear();

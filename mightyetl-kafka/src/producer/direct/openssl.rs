@@ -8,7 +8,7 @@ use openssl::error::ErrorStack;
 use openssl::hash::{MessageDigest, hash};
 use openssl::pkey::PKey;
 use openssl::sign::Signer;
-use openssl::ssl::{HandshakeError, SslConnector, SslFiletype, SslMethod};
+use openssl::ssl::{HandshakeError, SslConnector, SslMethod};
 use openssl::x509::X509VerifyResult;
 use openssl::x509::store::X509StoreBuilder;
 use rdkafka::error::RDKafkaErrorCode as Code;
@@ -29,11 +29,11 @@ pub(super) fn connector(properties: &mut HashMap<&str, &str>) -> Option<SslConne
         None if cfg!(feature = "ssl-vendored") => return None,
         None => {}
     }
-    if let Some(file) =
-        properties.remove("ssl.certificate.location").filter(|_| !properties.contains_key("ssl.key.password"))
-    {
+    if let Some(file) = properties.remove("ssl.certificate.location") {
         tls.set_certificate_chain_file(file).ok()?;
-        tls.set_private_key_file(properties.remove("ssl.key.location")?, SslFiletype::PEM).ok()?;
+        // Without a passphrase, OpenSSL would ask the terminal for one.
+        let key = std::fs::read(properties.remove("ssl.key.location")?).ok()?;
+        tls.set_private_key(&*PKey::private_key_from_pem_passphrase(&key, b"").ok()?).ok()?;
     }
     Some(tls.build())
 }

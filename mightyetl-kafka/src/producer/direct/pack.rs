@@ -40,6 +40,8 @@ pub(super) struct RecordBatch {
     /// Records that are not compressed yet.
     block: Vec<u8>,
     count: i32,
+    /// The size of its records before compression.
+    plain_size: usize,
 }
 
 impl RecordBatch {
@@ -79,7 +81,8 @@ impl RecordBatch {
     #[inline]
     fn push(&mut self, record: Record<'_>, size: usize) {
         let out = &mut self.block;
-        put_varint(out, (2 + varint_size(self.count as usize) + size) as i64);
+        let size = 2 + varint_size(self.count as usize) + size;
+        put_varint(out, size as i64);
         // No attributes, and the batch's own time.
         out.extend_from_slice(&[0, 0]);
         put_varint(out, self.count.into());
@@ -91,6 +94,7 @@ impl RecordBatch {
             put_part(out, value);
         }
         self.count += 1;
+        self.plain_size += varint_size(size) + size;
     }
 
     /// Compresses the first `length` bytes that wait.
@@ -142,7 +146,7 @@ impl Packer {
                 (Place::Everywhere, _) => 0..=count - 1,
                 (Place::First, _) => 0..=0,
                 (Place::ByKey, key) => {
-                    let hash = key.map_or(self.shipments, |key| (murmur2(key) & 0x7fff_ffff) as usize);
+                    let hash = (murmur2(key.unwrap_or(&self.shipments.to_le_bytes())) & 0x7fff_ffff) as usize;
                     hash % count..=hash % count
                 }
             };
@@ -173,8 +177,8 @@ impl Packer {
             part_size(record.key) + part_size(record.value) + varint_size(headers.len()) + headers.sum::<usize>();
         let limit = record.topic.largest_batch(self.largest_batch);
         let mut place = self.place(record.topic, partition);
-        // It may not compress at all, and the record and each block have a frame.
-        let overflows = self.batches[place].size() + size + size / 1024 + 32 > limit;
+        // A topic may store it uncompressed, and it may not compress at all. The batch and each block have a frame.
+        let overflows = self.batches[place].plain_size + size + limit / 1024 + 100 > limit;
         let is_full = self.size >= SHIPMENT_BYTES + SHARE_BYTES * self.batches.len().min(MOST_SHARES);
         if is_full || (overflows && self.batches[place].count > 0) {
             self.batches.pop_if(|batch| batch.count == 0);
@@ -209,6 +213,7 @@ impl Packer {
                 bytes,
                 block: Vec::new(),
                 count: 0,
+                plain_size: 0,
             });
             self.batches.len() - 1
         })
