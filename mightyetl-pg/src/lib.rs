@@ -1,5 +1,6 @@
 //! PostgreSQL for mightyETL.
 
+mod clock;
 mod connect;
 mod error;
 mod establish;

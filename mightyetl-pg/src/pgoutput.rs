@@ -2,9 +2,10 @@
 
 use mightyetl_core::Result;
 
+use crate::clock::POSTGRES_EPOCH_US;
 use crate::error::malformed;
 use crate::lsn::Lsn;
-use crate::reader::{POSTGRES_EPOCH_US, Reader, unexpected};
+use crate::reader::{Reader, unexpected};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Message<'a> {

@@ -5,9 +5,6 @@ use mightyetl_core::{Error, Result};
 use crate::error::malformed;
 use crate::lsn::Lsn;
 
-/// Microseconds from 1970 to 2000, where the protocol's clock starts.
-pub(crate) const POSTGRES_EPOCH_US: i64 = 946_684_800_000_000;
-
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
 

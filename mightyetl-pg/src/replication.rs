@@ -1,8 +1,9 @@
-//! The replication connection, which tokio-postgres lacks.
+//! The connections that tokio-postgres lacks: one for replication, and one for large results.
 
 mod cancel;
 mod inbox;
 mod login;
+mod scan;
 mod stream;
 mod wire;
 
@@ -10,12 +11,14 @@ use mightyetl_core::{Error, Result};
 use postgres_protocol::message::frontend;
 
 use self::cancel::{CancelOnDrop, CancelRequest};
+use self::login::Kind;
+pub(crate) use self::scan::{Fields, Scan};
 pub(crate) use self::stream::{Frame, WalStream};
 use self::wire::{Complaint, Wire};
 use crate::establish::{Refusal, Session, establish};
 use crate::link::Link;
 use crate::lsn::Lsn;
-use crate::reader::{Reader, unexpected, utf8};
+use crate::reader::{unexpected, utf8};
 use crate::settings::{Host, Settings};
 use crate::sql::ident;
 
@@ -35,15 +38,24 @@ impl Replication {
     pub(crate) async fn query(&mut self, sql: &str) -> Result<Vec<Vec<Option<String>>>> {
         self.begin(sql).await?;
         let mut rows = Vec::new();
+        while let Some(fields) = self.next_row().await? {
+            rows.push(texts(fields)?);
+        }
+        Ok(rows)
+    }
+
+    /// The next row of the command under way, or `None` once that has succeeded.
+    #[inline]
+    async fn next_row(&mut self) -> Result<Option<Fields<'_>>> {
         let mut failure = None;
         loop {
-            match self.wire.receive().await {
-                Ok((b'D', body)) => rows.push(row(body)?),
+            match self.wire.next().await {
+                Ok((b'D', body)) => return Fields::of(self.wire.inbox.body(body)).map(Some),
                 Ok((b'T' | b'C' | b'I', _)) => {}
-                Ok((b'E', body)) => failure = Some(Complaint::parse(body).as_error()),
+                Ok((b'E', body)) => failure = Some(Complaint::parse(self.wire.inbox.body(body)).as_error()),
                 Ok((b'Z', _)) => {
                     self.running.0 = None;
-                    return failure.map_or(Ok(rows), Err);
+                    return failure.map_or(Ok(None), Err);
                 }
                 Ok((tag, _)) => return Err(unexpected("message", tag)),
                 // A server that hangs up has usually just said why.
@@ -82,15 +94,19 @@ impl Replication {
         }
         self.wire.send(|out| frontend::query(sql, out)).await
     }
+
+    async fn log_in_as(kind: Kind, link: Link, settings: &Settings, host: &Host) -> Result<Self, Refusal> {
+        let encrypted = link.is_encrypted();
+        let mut wire = Wire::new(link);
+        let key = login::log_in(&mut wire, kind, settings, host).await?;
+        let cancel = CancelRequest { settings: settings.clone(), host: host.clone(), encrypted, key };
+        Ok(Self { wire, cancel, running: CancelOnDrop::default() })
+    }
 }
 
 impl Session for Replication {
     async fn log_in(link: Link, settings: &Settings, host: &Host) -> Result<Self, Refusal> {
-        let encrypted = link.is_encrypted();
-        let mut wire = Wire::new(link);
-        let key = login::log_in(&mut wire, settings, host).await?;
-        let cancel = CancelRequest { settings: settings.clone(), host: host.clone(), encrypted, key };
-        Ok(Self { wire, cancel, running: CancelOnDrop::default() })
+        Self::log_in_as(Kind::Replication, link, settings, host).await
     }
 
     async fn value(&mut self, sql: &str) -> Result<Option<String>> {
@@ -98,14 +114,8 @@ impl Session for Replication {
     }
 }
 
-fn row(body: &[u8]) -> Result<Vec<Option<String>>> {
-    let mut reader = Reader(body);
-    (0..reader.u16()?)
-        .map(|_| match usize::try_from(reader.i32()?) {
-            Ok(length) => Ok(Some(utf8(reader.bytes(length)?)?.to_owned())),
-            Err(_) => Ok(None),
-        })
-        .collect()
+fn texts(fields: Fields<'_>) -> Result<Vec<Option<String>>> {
+    fields.map(|field| Ok(field?.map(utf8).transpose()?.map(str::to_owned))).collect()
 }
 
 #[cfg(test)]

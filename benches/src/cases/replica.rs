@@ -12,7 +12,7 @@ pub fn run(bench: &Bench) {
             eprintln!("{name} {}, in rows a second", workload.name);
             let source = Source::load(workload);
             let replica = Replica::of(&source);
-            let samples = bench.interleave([Some(Ours), Some(peer)], &[], |each| {
+            let fill = |each| {
                 replica.fill(|run, db| match each {
                     Subscription => postgres::subscribe(&source, run, db),
                     Dump => postgres::dump(&source, db),
@@ -23,7 +23,10 @@ pub fn run(bench: &Bench) {
                         process.wait()
                     }
                 })
-            });
+            };
+            // Whoever came first would pay for the new server's first use of its memory and its WAL files.
+            fill(peer);
+            let samples = bench.interleave([Some(Ours), Some(peer)], &[], fill);
             bench.report.add(name, workload.name, Some(peer), samples);
         }
     }

@@ -76,6 +76,11 @@ impl Feed {
         Ok(())
     }
 
+    /// Whether the queue is nearly empty, so that the targets could take batches faster than they come.
+    pub fn runs_low(&self) -> bool {
+        self.room.available_permits() >= self.context.limits.queue_bytes as usize / 4 * 3
+    }
+
     /// Waits until everything sent so far is durable in every target. Not to be called in mid-transaction.
     pub async fn flush(&self) -> Result<()> {
         let barrier = self.barrier();

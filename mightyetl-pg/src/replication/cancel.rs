@@ -23,7 +23,7 @@ pub(super) struct CancelRequest {
 impl CancelRequest {
     pub(super) async fn send(self) {
         if let Err(error) = in_time(&self.settings, self.deliver()).await {
-            tracing::warn!(error = error.cause(), "cannot cancel a replication command");
+            tracing::warn!(error = error.cause(), "cannot cancel an abandoned command");
         }
     }
 
@@ -39,7 +39,7 @@ impl CancelRequest {
         })
         .await?;
         // The server's only answer is to hang up once it has acted.
-        let _ = wire.fill().await;
+        let _ = wire.fill(1).await;
         Ok(())
     }
 }

@@ -21,18 +21,29 @@ const SASL: u32 = 10;
 const SASL_CONTINUE: u32 = 11;
 const SASL_FINAL: u32 = 12;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Ordinary,
+    Replication,
+}
+
 /// Returns the process id and the secret that a cancel request needs.
-pub(super) async fn log_in(wire: &mut Wire, settings: &Settings, host: &Host) -> Result<(i32, i32), Refusal> {
+pub(super) async fn log_in(
+    wire: &mut Wire,
+    kind: Kind,
+    settings: &Settings,
+    host: &Host,
+) -> Result<(i32, i32), Refusal> {
     // The warning about a missing publication must arrive, whatever the role's defaults say.
     let options = settings.startup_options() + " -c client_min_messages=warning";
     let parameters = [
         ("user", settings.user()),
         ("database", settings.database()),
-        ("replication", "database"),
         ("application_name", &settings.application_name),
         ("client_encoding", "UTF8"),
         ("options", &options),
     ];
+    let parameters = parameters.into_iter().chain((kind == Kind::Replication).then_some(("replication", "database")));
     wire.send(|out| frontend::startup_message(parameters, out)).await?;
     authenticate(wire, settings, host).await?;
     let mut key = (0, 0);

@@ -1,6 +1,6 @@
 //! The stream of decoded WAL, and the reports that go back.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytes::BufMut;
 use mightyetl_core::{Error, Result};
@@ -9,8 +9,9 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
 use super::wire::{Complaint, Wire};
+use crate::clock::{POSTGRES_EPOCH_US, now_us};
 use crate::lsn::Lsn;
-use crate::reader::{POSTGRES_EPOCH_US, Reader, unexpected};
+use crate::reader::{Reader, unexpected};
 
 const FINISH_LIMIT: Duration = Duration::from_secs(5);
 
@@ -38,19 +39,18 @@ impl WalStream {
         }
     }
 
-    /// Waits for bytes, reads up to 1 MiB of what has arrived and returns the count. Cancel-safe.
-    pub(crate) async fn fill(&mut self) -> Result<usize> {
-        self.0.fill().await
+    /// Waits for bytes, reads up to `most` of what has arrived and returns the count. Cancel-safe.
+    pub(crate) async fn fill(&mut self, most: usize) -> Result<usize> {
+        self.0.fill(most).await
     }
 
     /// Lets the server forget everything before `flushed`. If cancelled, the rest goes out with the next report.
     pub(crate) async fn report(&mut self, received: Lsn, flushed: Lsn, ask_reply: bool) -> Result<()> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
         let mut update = vec![b'r'];
         update.put_u64(received.0);
         update.put_u64(flushed.0);
         update.put_u64(flushed.0); // Applied.
-        update.put_i64(now - POSTGRES_EPOCH_US);
+        update.put_i64(now_us() - POSTGRES_EPOCH_US);
         update.put_u8(ask_reply.into());
         self.0.send(|out| frontend::CopyData::new(&update[..]).map(|data| data.write(out))).await
     }

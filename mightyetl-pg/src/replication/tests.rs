@@ -40,7 +40,7 @@ async fn until<T>(stream: &mut WalStream, mut pick: impl FnMut(Frame<'_>) -> Opt
                 return Ok(picked);
             }
         }
-        timeout(Duration::from_secs(60), stream.fill()).await.expect("a frame")?;
+        timeout(Duration::from_secs(60), stream.fill(usize::MAX)).await.expect("a frame")?;
     }
 }
 
@@ -209,7 +209,7 @@ proptest! {
         }
         prop_assert_eq!(stream::frame(&[b"w", &bytes[..]].concat()).is_ok(), bytes.len() >= 24);
         prop_assert_eq!(stream::frame(&[b"k", &bytes[..]].concat()).is_ok(), bytes.len() >= 17);
-        prop_assert!(row(&bytes).map_or(0, |row| row.len()) <= bytes.len());
+        prop_assert!(Fields::of(&bytes).and_then(texts).map_or(0, |row| row.len()) <= bytes.len());
         prop_assert!(Complaint::parse(&bytes).as_error().cause().contains("SQLSTATE"));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::io;
+use std::ops::Range;
 
 use bytes::{BufMut, BytesMut};
 use futures_util::FutureExt;
@@ -13,8 +14,8 @@ use super::inbox::Inbox;
 use crate::error::{PUBLICATION_REMEDY, ServerMessage, closed, from_io, from_server};
 use crate::link::Link;
 
-/// The most that one `fill` reads.
-const CHUNK: usize = 1 << 20;
+/// The most that one `fill` reads: little enough to be still in the processor's cache when it is parsed.
+const CHUNK: usize = 256 << 10;
 
 pub(super) struct Wire {
     pub(super) link: Link,
@@ -28,10 +29,10 @@ impl Wire {
         Self { link, inbox: Inbox::new(CHUNK), outbox: BytesMut::new() }
     }
 
-    /// Waits for bytes, then takes what else has already arrived.
-    pub(super) async fn fill(&mut self) -> Result<usize> {
+    /// Waits for bytes, then takes what else has already arrived, up to `most`.
+    pub(super) async fn fill(&mut self, most: usize) -> Result<usize> {
         let buffer = self.inbox.room(CHUNK)?;
-        let room = CHUNK.min(buffer.capacity() - buffer.len());
+        let room = most.min(CHUNK).min(buffer.capacity() - buffer.len());
         let mut buffer = buffer.limit(room);
         if self.link.read_buf(&mut buffer).await.map_err(|error| from_io(&error))? == 0 {
             return Err(closed());
@@ -43,12 +44,19 @@ impl Wire {
 
     /// The next message that is not a notice or a parameter report.
     pub(super) async fn receive(&mut self) -> Result<(u8, &[u8])> {
+        let (tag, body) = self.next().await?;
+        Ok((tag, self.inbox.body(body)))
+    }
+
+    /// The same, with its body as a place in the inbox.
+    #[inline]
+    pub(super) async fn next(&mut self) -> Result<(u8, Range<usize>)> {
         loop {
             match self.inbox.take()? {
                 Some((b'N', body)) => Complaint::parse(self.inbox.body(body)).as_notice()?,
                 Some((b'S', _)) => {}
-                Some((tag, body)) => return Ok((tag, self.inbox.body(body))),
-                None => drop(self.fill().await?),
+                Some(message) => return Ok(message),
+                None => drop(self.fill(CHUNK).await?),
             }
         }
     }

@@ -14,12 +14,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::catalog::{self, Survey};
 use super::ledger::{Ledger, Stage};
 use super::lock::Lock;
-use super::preflight::{Review, as_one};
+use super::preflight::{Findings, Review, as_one};
 use super::session::{self, Session};
 use super::shape::{self, Shape};
 use super::slot::{self, Gauge, Snapshot};
 use super::stream::{Follower, WAL, first_mark, held_timeline};
 use super::{Mode, copy, publication, roster};
+use crate::replication::Replication;
 
 const LEAST_SURVEY_PAUSE: Duration = Duration::from_secs(1);
 
@@ -46,6 +47,7 @@ pub(super) async fn run(
     session: &Arc<Session>,
     follower: Follower<'_>,
     lock: &Lock,
+    Findings { survey, review, replication }: Findings,
     from: &Resume,
     out: &Feed,
 ) -> Result<()> {
@@ -61,18 +63,17 @@ pub(super) async fn run(
         return Err(Error::fatal("one target has no checkpoint, and lacks the rows that were copied to the others")
             .with_remedy(format!("give it a pipeline of its own, or {start_over}")));
     }
-    let survey = Arc::new(catalog::survey(&session.sql, session).await?);
-    let review = Review::of(session, &survey).await?;
-    if mode == Mode::Copy {
+    let survey = Arc::new(survey);
+    let Some(replication) = replication else {
         roster::admit(session, &mut ledger, &survey, &review, from.started_again());
         ledger.set_header(None, false, Vec::new());
         ledger.save(out, None).await?;
         return copy::run(session, &mut ledger, None, out).await;
-    }
+    };
 
     let temporary = !from.is_lasting() && mode == Mode::CopyAndFollow && session.config.slot.is_none();
     let mut capture = Capture { session, out, follower, ledger, survey, temporary, next_look: Instant::now() };
-    let snapshot = capture.prepare(from, &review).await?;
+    let snapshot = capture.prepare(replication, from, &review).await?;
     if temporary {
         lock.share();
     }
@@ -82,10 +83,14 @@ pub(super) async fn run(
 
 impl Capture<'_> {
     /// Readies the publication, then the slot, then the ledger. Returns the snapshot of a slot that is new.
-    async fn prepare(&mut self, from: &Resume, review: &Review) -> Result<Option<Snapshot>> {
+    async fn prepare(
+        &mut self,
+        mut replication: Replication,
+        from: &Resume,
+        review: &Review,
+    ) -> Result<Option<Snapshot>> {
         let (session, out) = (self.session, self.out);
         let held = held_timeline(from)?;
-        let mut replication = slot::connect(session).await?;
         self.follower.slot.1 = slot::timeline(&mut replication, held).await?;
         self.follower.link.idle = Some(replication);
         self.follower.track(&self.ledger, &self.survey);

@@ -28,6 +28,7 @@ use serde::Deserialize;
 
 use self::ledger::Ledger;
 use self::lock::Lock;
+use self::preflight::Findings;
 pub use self::selection::Tables;
 use self::session::Session;
 use self::stream::{Follower, Link};
@@ -80,6 +81,8 @@ struct Open {
     session: Arc<Session>,
     lock: Lock,
     link: Link,
+    /// Until the run takes them.
+    findings: Option<Findings>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -161,7 +164,7 @@ impl PgSource {
         self
     }
 
-    /// Sets how many connections copy at once. Default: 4.
+    /// Sets how many connections copy at once. Default: one, and up to four while the targets could take more.
     pub fn copy_jobs(mut self, jobs: usize) -> Self {
         self.config.copy_jobs = Some(jobs);
         self
@@ -184,18 +187,20 @@ impl Source for PgSource {
         let session = Arc::new(self.connect(pipeline).await?);
         let lock = Lock::wait(&session, pipeline).await?;
         let strict = !self.reopened || self.config.mode == Mode::Copy;
-        let catalog = session
+        let (catalog, findings) = session
             .while_reachable(async { preflight::run(&session, strict).await.map_err(preflight::as_one) })
             .await?;
-        self.open = Some(Open { session, lock, link: Link::default() });
+        self.open = Some(Open { session, lock, link: Link::default(), findings: Some(findings) });
         self.reopened = true;
         Ok(catalog)
     }
 
     async fn run(&mut self, from: Resume, out: &Feed) -> Result<()> {
-        let Open { session, lock, link } = self.open.as_mut().ok_or_else(|| Error::fatal("the source is not open"))?;
+        let not_open = || Error::fatal("the source is not open");
+        let Open { session, lock, link, findings } = self.open.as_mut().ok_or_else(not_open)?;
+        let findings = findings.take().ok_or_else(not_open)?;
         let follower = Follower::new(session, link, &mut self.incomplete, out);
-        session.while_reachable(Box::pin(capture::run(session, follower, lock, &from, out))).await
+        session.while_reachable(Box::pin(capture::run(session, follower, lock, findings, &from, out))).await
     }
 
     async fn close(&mut self, durable: &Resume) {
@@ -206,7 +211,7 @@ impl Source for PgSource {
     }
 
     async fn check(&self, pipeline: &Context) -> Result<Catalog, Vec<Error>> {
-        preflight::run(&self.connect(pipeline).await.map_err(|error| vec![error])?, true).await
+        Ok(preflight::run(&self.connect(pipeline).await.map_err(|error| vec![error])?, true).await?.0)
     }
 
     async fn log_status(&self, pipeline: &Context) -> Result<Option<LogStatus>> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use futures_util::future::OptionFuture;
 use mightyetl_core::{Catalog, Error, ErrorKind, Result, TableName};
 use serde::Deserialize;
 
@@ -13,21 +14,32 @@ use crate::error::from_sql;
 use crate::replication::Replication;
 use crate::sql::ident;
 
+/// What the checks have gathered, for a run to start from.
+pub(super) struct Findings {
+    pub(super) survey: Survey,
+    pub(super) review: Review,
+    /// `None` in `mode: copy`.
+    pub(super) replication: Option<Replication>,
+}
+
 /// Checks the server and the tables. Unless it is `strict`, a table that only a pattern selects may be unready.
-pub(super) async fn run(session: &Session, strict: bool) -> Result<Catalog, Vec<Error>> {
+pub(super) async fn run(session: &Session, strict: bool) -> Result<(Catalog, Findings), Vec<Error>> {
     let mut problems = Vec::new();
     let looked = async {
-        let survey = catalog::survey(&session.sql, session).await?;
-        if session.config.mode != Mode::Copy {
-            check_server(session, &survey, &mut problems).await?;
+        let connect = OptionFuture::from((session.config.mode != Mode::Copy).then(|| slot::connect(session)));
+        let (survey, connected) = tokio::join!(catalog::survey(&session.sql, session), connect);
+        let survey = survey?;
+        if let Some(connected) = &connected {
+            check_server(session, &survey, connected.as_ref().err(), &mut problems).await?;
         }
         let review = Review::of(session, &survey).await?;
         problems.extend(review.blocking(session, &survey, strict));
         let read = |table: &&Definition| review.is_ready(table) && (table.published.is_some() || !survey.is_foreign());
         let ready = survey.tables.values().filter(read);
-        ready.map(|table| Ok(Shape::of(session, table)?.table)).collect::<Result<Vec<_>>>()
+        let tables = ready.map(|table| Ok(Shape::of(session, table)?.table)).collect::<Result<Vec<_>>>()?;
+        Ok((tables, Findings { survey, review, replication: connected.and_then(Result::ok) }))
     };
-    let tables = looked.await.map_err(|error| vec![error])?;
+    let (tables, findings) = looked.await.map_err(|error| vec![error])?;
     if strict && tables.is_empty() && problems.is_empty() && !session.config.tables.is_empty() {
         tracing::warn!("no table matches `tables` yet");
     }
@@ -35,13 +47,14 @@ pub(super) async fn run(session: &Session, strict: bool) -> Result<Catalog, Vec<
         return Err(problems);
     }
     let server = &session.server;
-    Ok(Catalog {
+    let catalog = Catalog {
         system: "postgresql".into(),
         database: server.database.clone(),
         identity: format!("database {} of PostgreSQL system {}", server.database, server.system_id),
         finite: session.config.mode == Mode::Copy,
         tables,
-    })
+    };
+    Ok((catalog, findings))
 }
 
 /// The first problem, with word of the others.
@@ -56,7 +69,13 @@ pub(super) fn as_one(mut problems: Vec<Error>) -> Error {
     }
 }
 
-async fn check_server(session: &Session, survey: &Survey, problems: &mut Vec<Error>) -> Result<()> {
+/// `refusal` is why a replication connection could not be made.
+async fn check_server(
+    session: &Session,
+    survey: &Survey,
+    refusal: Option<&Error>,
+    problems: &mut Vec<Error>,
+) -> Result<()> {
     #[derive(Deserialize)]
     struct Facts {
         wal_level: String,
@@ -76,7 +95,7 @@ async fn check_server(session: &Session, survey: &Survey, problems: &mut Vec<Err
         problems
             .push(Error::fatal(cause).with_remedy("run ALTER SYSTEM SET wal_level = logical, and restart the server"));
     } else {
-        problems.extend(Replication::connect(session.settings()).await.err());
+        problems.extend(refusal.cloned());
     }
     match slot::find(session, &session.slot).await? {
         Some(slot) => problems.extend(slot.unsuitable(session)),

@@ -8,8 +8,9 @@ use mightyetl_core::{Catalog, Error, Offset, Result, Resume, Table, async_trait}
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
-use super::catalog::{self, Survey};
+use super::catalog::Survey;
 use super::ledger::{Ledger, Stage};
+use super::preflight::Findings;
 use super::session::Session;
 use super::stream::WAL;
 use super::{Mode, lock, preflight, shape};
@@ -26,8 +27,7 @@ pub(super) struct Origin {
 
 impl Origin {
     pub(super) async fn new(session: Session) -> Result<Self> {
-        let catalog = preflight::run(&session, true).await.map_err(preflight::as_one)?;
-        let survey = catalog::survey(&session.sql, &session).await?;
+        let (catalog, Findings { survey, .. }) = preflight::run(&session, true).await.map_err(preflight::as_one)?;
         Ok(Self { session, catalog, survey })
     }
 

@@ -1,6 +1,6 @@
 //! One attempt's connection to one server, and what it knows of that server.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use mightyetl_core::{Error, Result};
 use secrecy::ExposeSecret;
@@ -123,10 +123,6 @@ struct Place {
 
 pub(super) async fn log_end(client: &Client) -> Result<u64> {
     Ok(select_one::<Place>(client, &format!("SELECT {LOG_END} AS lsn")).await?.lsn)
-}
-
-pub(super) fn now_us() -> i64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
 }
 
 /// An array literal of OIDs.

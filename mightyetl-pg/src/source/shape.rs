@@ -11,7 +11,8 @@ use mightyetl_core::{
 
 use super::Mode;
 use super::catalog::{Attribute, Definition};
-use super::session::{Session, fingerprint, now_us};
+use super::session::{Session, fingerprint};
+use crate::clock::now_us;
 
 #[derive(Clone)]
 pub(super) struct Shape {

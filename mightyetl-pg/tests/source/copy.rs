@@ -297,7 +297,8 @@ async fn s7_timeouts_do_not_apply_and_a_cut_result_is_not_the_end_of_the_table()
     let handle = eager(Pipeline::new(role, PgSource::new(url).copy_jobs(1)).to(valve.clone()), 100).spawn();
     valve.await_blocked();
     tokio::time::sleep(std::time::Duration::from_millis(500)).await;
-    let readers = format!("FROM pg_stat_activity WHERE usename = '{role}' AND state = 'active' AND query LIKE 'COPY%'");
+    let readers =
+        format!("FROM pg_stat_activity WHERE usename = '{role}' AND state = 'active' AND query LIKE 'SELECT \"%'");
     assert_eq!(case.db.value(&format!("SELECT count(pg_terminate_backend(pid)) {readers}")), "1");
     valve.open();
     within(handle.caught_up()).await.unwrap();
@@ -318,12 +319,43 @@ async fn s8_s9_s10_any_key_is_split_and_resumed_with_each_row_once() {
             "CREATE TABLE t ({columns}, pad text, PRIMARY KEY ({key})) WITH (fillfactor = 10);
             INSERT INTO t SELECT {values}, repeat('x', 500) FROM generate_series(1, 4000) g"
         ));
-        interrupt(&case, case.source().mode(Mode::Copy), 17).await;
+        interrupt(&case, case.source().mode(Mode::Copy).copy_jobs(4), 17).await;
         let ranges = case.target.checkpoint().lanes().filter(|(lane, _)| lane.starts_with("copy:")).count();
         assert!(ranges > 1 && case.count(Op::Read) > 1000, "{columns}: {ranges} ranges");
         case.run(case.source().mode(Mode::Copy)).await;
         assert!(case.mirrors("t") && case.seen().len() == 4000, "{columns}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn further_readers_rest_while_the_target_is_busy_unless_their_number_is_set() {
+    for (jobs, ranges_read) in [(None, "1"), (Some(2), "2")] {
+        let case = Case::new(&format!("{ITEMS}; CREATE TABLE u AS TABLE t"));
+        let source = jobs.into_iter().fold(case.source().mode(Mode::Copy), PgSource::copy_jobs);
+        let valve = Valve::new(&case.target, 0);
+        let running = tokio::spawn(eager(Pipeline::new(case.db.name(), source).to(valve.clone()), 1000).run());
+        valve.await_blocked();
+        tokio::time::sleep(std::time::Duration::from_millis(700)).await;
+        let readers =
+            r#"SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'SELECT "%'"#;
+        eventually("the readers to start", || case.db.value(readers) == ranges_read);
+        valve.open();
+        within(running).await.unwrap().unwrap();
+        assert_eq!(case.count(Op::Read), 6000);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_slow_table_holds_no_other_up() {
+    let case = Case::new(&format!("{ITEMS}; CREATE TABLE small AS SELECT 1 AS n"));
+    let holder = case.session("SELECT pg_advisory_lock(7)").await;
+    let slow = Tables::new("t").filter("pg_advisory_xact_lock_shared(7) IS NOT NULL");
+    let running = tokio::spawn(case.pipeline(case.source().mode(Mode::Copy).tables([slow, "small".into()])).run());
+    case.await_change("read small (1)");
+    assert_eq!(case.count(Op::Read), 1);
+    drop(holder);
+    within(running).await.unwrap().unwrap();
+    assert!(case.mirrors("t"));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -5,17 +5,17 @@
 //! snapshot is gone by then: the rest is read under a new one, and the stream, which still starts at the first, brings
 //! all ranges to the same state. Rows without a key cannot be brought together so, and their table starts over.
 
+mod crew;
 mod plan;
 mod progress;
 mod range;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use mightyetl_core::{Batch, Error, Feed, Op, Phase, Result};
 use serde::Deserialize;
-use tokio::task::JoinSet;
 
 use self::plan::TableCopy;
 use super::catalog::{self, Definition};
@@ -26,6 +26,7 @@ use super::slot::{self, Snapshot};
 use super::{Mode, shape};
 use crate::Connection;
 use crate::error::from_sql;
+use crate::replication::Scan;
 use crate::sql::literal;
 
 const DEFAULT_JOBS: usize = 4;
@@ -79,8 +80,10 @@ pub(super) async fn run(session: &Session, ledger: &mut Ledger, snapshot: Option
     let copies = plan::make(session, &first, ledger, &survey, &tables, &moment, &held, jobs).await?;
     let ranges: Vec<_> = copies.iter().flat_map(|copy| copy.ranges(&held)).collect();
     let locks = format!("SET LOCAL lock_timeout = '{LOCK_PATIENCE}'; {locks}");
-    let others = (1..jobs.min(ranges.len())).map(|_| reader(session, Some(&moment.name), &locks));
-    let readers = try_join_all(others).await?.into_iter().chain([first]);
+    let readers = try_join_all((0..jobs.min(ranges.len())).map(|_| reader(session, &moment.name, &locks))).await?;
+    // Each of them now holds the snapshot and the locks.
+    first.batch_execute("COMMIT").await.map_err(from_sql)?;
+    drop(first);
 
     shape::notify_dropped(gone, moment.lsn, out).await?;
     ledger.save(out, None).await?;
@@ -88,20 +91,7 @@ pub(super) async fn run(session: &Session, ledger: &mut Ledger, snapshot: Option
     wipe(&copies, &moment, out).await?;
     copies.iter().for_each(|copy| copy.progress.add(0, out.context()));
 
-    let (ranges, mut workers) = (Arc::new(Mutex::new(ranges.into_iter())), JoinSet::new());
-    for reader in readers {
-        let (ranges, out) = (ranges.clone(), out.clone());
-        let next = move || ranges.lock().expect("nothing panics under this lock").next();
-        workers.spawn(async move {
-            while let Some(range) = next() {
-                range.read(&reader, &out).await?;
-            }
-            Ok::<_, Error>(())
-        });
-    }
-    while let Some(done) = workers.join_next().await {
-        done.map_err(|_| Error::fatal("a step panicked during the copy"))??;
-    }
+    crew::read(ranges, readers, session.config.copy_jobs.is_none(), out).await?;
     out.flush().await?;
     if session.config.mode == Mode::Copy {
         // With no stream to follow, the tables are as whole as they will be.
@@ -121,7 +111,9 @@ async fn first_reader(session: &Session, snapshot: Option<Snapshot>, out: &Feed)
         }
         snapshot => snapshot,
     };
-    let first = reader(session, snapshot.as_ref().map(|snapshot| &*snapshot.name), "").await?;
+    let first = session.settings().connect().await?;
+    let begun = first.batch_execute(&begin(snapshot.as_ref().map(|snapshot| &*snapshot.name))).await;
+    begun.map_err(from_sql).map_err(snapshot_lost)?;
     let moment = "SELECT pg_export_snapshot() AS name, (extract(epoch FROM now()) * 1e6)::int8 AS time_us";
     let mut moment: Moment = select_one(&first, moment).await?;
     moment.lsn = match snapshot {
@@ -131,15 +123,21 @@ async fn first_reader(session: &Session, snapshot: Option<Snapshot>, out: &Feed)
     Ok((first, moment))
 }
 
-async fn reader(session: &Session, snapshot: Option<&str>, then: &str) -> Result<Connection> {
-    let connection = session.settings().connect().await?;
+async fn reader(session: &Session, snapshot: &str, locks: &str) -> Result<Scan> {
+    let mut reader = Scan::connect(session.settings()).await?;
+    reader.execute(&begin(Some(snapshot))).await.map_err(snapshot_lost)?;
+    reader.execute(locks).await?;
+    Ok(reader)
+}
+
+fn begin(snapshot: Option<&str>) -> String {
     let import = snapshot.map_or(String::new(), |name| format!("SET TRANSACTION SNAPSHOT {};", literal(name)));
-    let begin = format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {import}");
-    // The import fails if the exporting connection has been cut.
-    let lost = |error| Error::transient(format!("cannot take up the snapshot: {}", from_sql(error).cause()));
-    connection.batch_execute(&begin).await.map_err(lost)?;
-    connection.batch_execute(then).await.map_err(from_sql)?;
-    Ok(connection)
+    format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {import}")
+}
+
+/// The import fails if the exporting connection has been cut.
+fn snapshot_lost(error: Error) -> Error {
+    Error::transient(format!("cannot take up the snapshot: {}", error.cause()))
 }
 
 /// Empties, in one change so that their foreign keys allow it, the tables that a round copies anew.

@@ -186,6 +186,6 @@ impl TableCopy {
         if self.ordered {
             query += &format!(" ORDER BY {key}");
         }
-        format!("COPY ({query}) TO STDOUT")
+        query
     }
 }

@@ -8,9 +8,9 @@ use mightyetl_core::{Batch, Cell, Draft, Error, Lane, Limits, Offset, Op, Result
 use super::WAL;
 use super::history::History;
 use super::route::{Route, Router, Tracked};
+use crate::clock::now_us;
 use crate::pgoutput::{Field, Message, Old, Tuple};
 use crate::source::ledger::Stage;
-use crate::source::session::now_us;
 
 /// What the caller has to do about a message. Until it is `Done`, the message counts as not yet seen.
 pub(super) enum Step {

@@ -8,8 +8,8 @@ use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, timeout};
 
 use super::WAL;
 use crate::Lsn;
+use crate::clock::now_us;
 use crate::replication::{Replication, WalStream};
-use crate::source::session::now_us;
 
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 

@@ -221,7 +221,7 @@ impl<'a> Follower<'a> {
                 Some(Frame::Data { payload: [], .. }) => {}
                 Some(Frame::Data { lsn, sent_us, payload }) => {
                     let message = pgoutput::decode(payload).map_err(|error| error.at(lsn))?;
-                    self.pace.sent_us = sent_us;
+                    self.pace.received(sent_us, payload.len());
                     if let Message::Begin { commit_time_us, .. } = message {
                         self.pace.begin(commit_time_us);
                     }
