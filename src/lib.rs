@@ -9,8 +9,13 @@
 //! | `kafka` (default) | `KafkaTarget`, and compiles librdkafka |
 //! | `kafka-ssl`, `kafka-ssl-vendored` | TLS and SCRAM for Kafka, on the system's OpenSSL or a bundled one |
 //! | `kafka-gssapi` | Kerberos for Kafka |
+//! | `batches` | `postgres::batches`: atomic batches of JSON records, and durable jobs |
+//! | `server` | `server`: the HTTP service, and with `cli` the command `mightyetl serve` |
 //! | `cli` | The `mightyetl` program |
-//! | `full` | `cli`, every connector and `kafka-ssl` |
+//! | `full` | `cli`, `server`, every connector and `kafka-ssl` |
+
+#[cfg(feature = "server")]
+pub mod server;
 
 pub use mightyetl_core::*;
 #[cfg(feature = "kafka")]
@@ -20,7 +25,8 @@ pub use mightyetl_pg::{self as postgres, PgSource, PgTarget};
 
 /// The descriptor `type`s of the enabled features. An application can add its own.
 pub fn registry() -> Registry {
-    let registry = Registry::new().step("outbox", Outbox::checked).target("stdout", Ok::<Stdout, _>);
+    let registry = Registry::new().step("outbox", Outbox::checked).step("rules", Rules::checked);
+    let registry = registry.target("stdout", Ok::<Stdout, _>);
     #[cfg(feature = "postgres")]
     let registry = registry.source("postgres", Ok::<PgSource, _>).target("postgres", Ok::<PgTarget, _>);
     #[cfg(feature = "kafka")]
@@ -31,6 +37,11 @@ pub fn registry() -> Registry {
 /// Compiles the manual's examples.
 #[cfg(all(doctest, feature = "postgres"))]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/admission.md")]
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/memory-replica.md")]
 struct Manual;
+
+#[cfg(all(doctest, feature = "batches"))]
+#[doc = include_str!("../docs/batches.md")]
+struct Batches;

@@ -3,6 +3,7 @@
 //! A [`Pipeline`] moves [`Batch`]es from a [`Source`], through [`Transform`]s, to [`Target`]s. A target says with a
 //! [`Checkpoint`] how far it has got, and the source resumes from there.
 
+pub mod admission;
 mod batch;
 mod change;
 mod checkpoint;
@@ -35,7 +36,8 @@ pub use batch::{Batch, Draft, Iter};
 pub use change::{Cell, Change, Op, Row, Transaction};
 pub use checkpoint::{Checkpoint, Lane, Offset, Position, Resume};
 pub use context::{Context, Limits};
-pub use descriptor::Registry;
+pub use descriptor::files;
+pub use descriptor::{ConfigKeys, Registry};
 pub use engine::Feed;
 pub use error::{Error, ErrorKind, Result};
 pub use handle::Handle;
@@ -44,7 +46,7 @@ pub use replica::Replica;
 pub use source::{Catalog, Source};
 pub use status::{CopyProgress, LogStatus, Phase, Status};
 pub use stdout::Stdout;
-pub use steps::Outbox;
+pub use steps::{Outbox, Rules};
 pub use stream::{Deliveries, Delivery};
 pub use table::{Column, Table, TableName, Type};
 pub use target::{Durable, Holds, Target, for_each, for_each_batch};
