@@ -1,5 +1,7 @@
 //! PostgreSQL for mightyETL.
 
+#[cfg(feature = "batches")]
+pub mod batches;
 mod clock;
 mod connect;
 mod error;
@@ -22,5 +24,5 @@ mod tls;
 pub use connect::Connection;
 pub use lsn::Lsn;
 pub use settings::Settings;
-pub use source::{Mode, OnDrift, PgSource, Tables};
-pub use target::{ExistingRows, PgTarget, SchemaChanges};
+pub use source::{Mode, OnDrift, PgSource, Publish, Tables};
+pub use target::{Ddl, ExistingRows, PgTarget, SchemaChanges};
