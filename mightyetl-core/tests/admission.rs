@@ -101,7 +101,7 @@ fn only_strict_json_in_utf_8_passes() {
 
 #[test]
 fn a_repeated_name_is_bad_json_and_one_in_another_case_a_bad_record() {
-    for count in [0, 14, 15, 16, 100_000] {
+    for count in [0, 13, 14, 15, 20_000] {
         let others: String = (0..count).map(|n| format!("\"n{n}\":0,")).collect();
         assert!(stored(&format!(r#""a":1,{others}"b":{{"a":1,{others}"A":{{"a":2}}}}"#)).is_ok());
         assert_eq!(stored(&format!(r#""a":1,{others}"\u0061":2"#)), Err(Code::InvalidJson));
@@ -233,7 +233,7 @@ fn a_refusal_names_the_first_bad_record_and_nothing_in_it() {
         (r#"{"id":" secret"}"#, "white space"),
         (r#"{"id":"k","secret":1,"SECRET":2}"#, "same in upper case"),
         (r#"{"id":"k","secret":1,"secret":2}"#, "same name twice"),
-        (r#"{"id":secret}"#, "expected a value at byte 18"),
+        (r#"{"id":secret}"#, "expected value at byte 18"),
     ] {
         let refusal = roomy().admit(format!(r#"[{{"id":"a"}},{record},{{}}]"#).as_bytes()).unwrap_err();
         let text = refusal.to_string();

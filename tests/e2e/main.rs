@@ -9,6 +9,9 @@ mod memory_replica;
 mod pgbench;
 mod proof;
 mod resume;
+mod rules;
+#[cfg(feature = "server")]
+mod service;
 mod standby;
 mod support;
 mod topics;

@@ -3,7 +3,7 @@
 //! Bad JSON anywhere outranks a bad record, so only bad JSON ends the pass: any other refusal waits for the end.
 //! The tokens come from jiter because serde_json gives no number as it was written, and recurses for each level.
 
-use jiter::{Jiter, JiterError, JiterErrorType, Peek};
+use jiter::{Jiter, JiterError, Peek};
 use unicode_properties::{GeneralCategory, UnicodeGeneralCategory};
 
 use super::names::Names;
@@ -291,10 +291,7 @@ fn check_length(what: &str, text: &str, most: usize) -> Result {
 
 #[cold]
 fn syntax(error: JiterError) -> Refusal {
-    match error.error_type {
-        JiterErrorType::JsonError(fault) => invalid_json(format_args!("{fault} at byte {}", error.index)),
-        JiterErrorType::WrongType { .. } => invalid_json(format_args!("expected a value at byte {}", error.index)),
-    }
+    invalid_json(format_args!("{} at byte {}", error.error_type, error.index))
 }
 
 #[cold]

@@ -155,14 +155,20 @@ fn round_number(text: &str, places: u8, out: &mut String) -> Result<()> {
     Ok(())
 }
 
-/// ASCII as it is, and another script's decimal digit as an ASCII one.
+/// ASCII as it is, and another script's decimal digit as an ASCII one. As in Java, none beyond U+FFFF counts.
 fn to_ascii(c: char) -> Option<char> {
-    if c.is_ascii() {
-        return Some(c);
+    match u32::from(c) {
+        ..0x80 => Some(c),
+        // A script's ten digits are in a row that starts at U+xxx0 or U+xxx6.
+        code @ ..=0xffff if is_digit(code) => {
+            char::from_digit(code % 16 - if is_digit(code & !15) { 0 } else { 6 }, 10)
+        }
+        _ => None,
     }
-    // Unicode lists each script's digits in a row, from 0 to 9.
-    let run = ('\0'..=c).rev().take_while(|c| c.general_category() == GeneralCategory::DecimalNumber).count();
-    char::from_digit(run.checked_sub(1)? as u32 % 10, 10)
+}
+
+fn is_digit(code: u32) -> bool {
+    char::from_u32(code).is_some_and(|c| c.general_category() == GeneralCategory::DecimalNumber)
 }
 
 #[cold]
@@ -193,6 +199,13 @@ mod tests {
         assert_eq!(round(&format!("{0}.{0}", "9".repeat(16_000))), format!("1{}.00", "0".repeat(16_000)));
         assert_eq!(["NaN", "Infinity", "-Infinity"].map(round), ["NaN", "Infinity", "-Infinity"]);
         assert!(edited(Edit::RoundNumber(2), "1e999999999").is_err());
+    }
+
+    #[test]
+    fn every_script_counts_from_0_to_9() {
+        let digits: String = ('\u{80}'..='\u{ffff}').filter_map(to_ascii).collect();
+        assert_eq!(digits.len(), (0x80..=0xffff).filter(|&code| is_digit(code)).count());
+        assert_eq!(digits, "0123456789".repeat(digits.len() / 10));
     }
 
     proptest! {
