@@ -4,6 +4,9 @@
 //! read as YAML. A descriptor may hold passwords, so messages give places and names but no values.
 
 mod config;
+mod env_file;
+pub mod files;
+mod keys;
 mod problem;
 #[cfg(test)]
 mod tests;
@@ -19,6 +22,7 @@ use std::time::Duration;
 use serde::de::{self, DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
+pub use self::keys::ConfigKeys;
 use self::problem::Problem;
 use self::tree::Node;
 use crate::{Error, Limits, Pipeline, Result, Source, Target, Transform};
@@ -50,6 +54,7 @@ pub struct Registry {
     sources: Types<dyn Source>,
     steps: Types<dyn Transform>,
     targets: Types<dyn Target>,
+    target_keys: BTreeMap<String, ConfigKeys>,
 }
 
 impl Registry {
@@ -85,7 +90,13 @@ impl Registry {
         build: impl Fn(C) -> Result<T> + Send + Sync + 'static,
     ) -> Self {
         self.targets.insert(name.into(), Box::new(move |config| Ok(Box::new(config.build(&build)?))));
+        self.target_keys.insert(name.into(), ConfigKeys::of::<C>());
         self
+    }
+
+    /// The types for `consume` entries in the order of their names, each with the keys of its `config`.
+    pub fn targets(&self) -> impl Iterator<Item = (&str, &ConfigKeys)> {
+        self.target_keys.iter().map(|(name, keys)| (name.as_str(), keys))
     }
 
     /// Reads a descriptor, and connects to nothing. An error is the first problem in it, with its file and line.
@@ -102,14 +113,7 @@ impl Registry {
     }
 
     fn read(&self, path: &Path) -> Result<Pipeline, Vec<Error>> {
-        let text = read_text(path).map_err(|error| {
-            vec![
-                Error::config(format!("cannot read the descriptor {}: {error}", path.display()))
-                    .with_remedy("give the path of a YAML or JSON file of at most 1 MiB, saved as UTF-8"),
-            ]
-        })?;
-        let mut root = tree::parse(&text).map_err(|problem| vec![problem.in_file(path)])?;
-        variables::fill(&mut root, path).map_err(|error| vec![error])?;
+        let root = read_tree(path, "descriptor").map_err(|error| vec![error])?;
         self.assemble(&root, path).map_err(|problems| problems.into_iter().map(|found| found.in_file(path)).collect())
     }
 
@@ -172,6 +176,17 @@ fn build<T: ?Sized>(types: &Types<T>, role: &str, entry: &Node, problems: &mut V
         }
     });
     built.map_err(|problem| problems.push(problem)).ok()
+}
+
+/// Parses a file and fills in its variables.
+fn read_tree(path: &Path, what: &str) -> Result<Node> {
+    let text = read_text(path).map_err(|error| {
+        Error::config(format!("cannot read the {what} {}: {error}", path.display()))
+            .with_remedy("give the path of a YAML or JSON file of at most 1 MiB, saved as UTF-8")
+    })?;
+    let mut root = tree::parse(&text).map_err(|problem| problem.in_file(path))?;
+    variables::fill(&mut root, path)?;
+    Ok(root)
 }
 
 /// Reads UTF-8, or UTF-16 with a byte-order mark.

@@ -180,7 +180,7 @@ fn no_message_shows_a_secret() {
         let message = refusal(&with(config), "DESCRIPTOR_SECRET=hunter2");
         assert!(message.contains("shop.yaml:") && !message.contains("hunter2"), "{message}");
     }
-    let message = refusal(&with("url: ${DESCRIPTOR_SECRET}"), "A=1\nDESCRIPTOR_SECRET=hunter2 x");
+    let message = refusal(&with("url: ${DESCRIPTOR_SECRET}"), "A=1\nDESCRIPTOR_SECRET='hunter2 x");
     assert!(message.contains(".env:2") && !message.contains("hunter2"), "{message}");
 }
 

@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::env::{self, VarError};
-use std::io;
 use std::path::Path;
 
 use super::problem::{Place, Problem};
 use super::tree::{Node, Origin, Value};
-use super::{MAX_FILE_BYTES, read_text};
+use super::{MAX_FILE_BYTES, env_file};
 use crate::{Error, Result};
 
 pub(super) fn fill(root: &mut Node, descriptor: &Path) -> Result<()> {
@@ -83,40 +82,17 @@ impl Variables<'_> {
             }
         }
         if self.file.is_none() {
-            self.file = Some(read_env_file(&self.descriptor.with_file_name(".env"))?);
+            self.file = Some(env_file::read(&self.descriptor.with_file_name(".env"))?);
         }
         Ok(self.file.as_ref().and_then(|file| file.get(name).cloned()))
     }
 }
 
 /// Splits what follows `${` into the name, the default and the text after `}`.
-fn split(reference: &str) -> Option<(&str, Option<&str>, &str)> {
+pub(super) fn split(reference: &str) -> Option<(&str, Option<&str>, &str)> {
     let (inside, after) = reference.split_once('}')?;
     let (name, default) = inside.split_once(":-").map_or((inside, None), |(name, default)| (name, Some(default)));
     let is_name = name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     (is_name && !inside.contains("${")).then_some((name, default, after))
-}
-
-fn read_env_file(path: &Path) -> Result<HashMap<String, String>> {
-    let text = match read_text(path) {
-        Ok(text) => text,
-        Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
-        Err(error) => {
-            return Err(Error::config(format!("cannot read {}: {error}", path.display()))
-                .with_remedy("make it a readable UTF-8 file, or set the variables in the environment"));
-        }
-    };
-    dotenvy::from_read_iter(text.as_bytes()).collect::<Result<_, _>>().map_err(|error| {
-        // The error quotes the line or its value, which is good for finding it and nothing else.
-        let line = match error {
-            dotenvy::Error::LineParse(bad, _) => bad.lines().next().and_then(|bad| {
-                text.lines().position(|line| !line.trim_start().starts_with('#') && line.contains(bad.trim()))
-            }),
-            _ => None,
-        };
-        let line = line.map(|index| format!(":{}", index + 1)).unwrap_or_default();
-        Error::config(format!("{}{line}: this is not NAME=value", path.display()))
-            .with_remedy("put single quotes around a value that has spaces, quotes, `\\` or `$` in it")
-    })
 }
