@@ -156,7 +156,8 @@ impl Settings {
         Self::parse_with(text, &|name| std::env::var(name).ok())
     }
 
-    pub(crate) fn parse_with(text: &str, environment: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
+    /// Like [`Settings::parse`], with the variables that `environment` gives.
+    pub fn parse_with(text: &str, environment: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
         let values = Values::gather(text, environment)?;
         let home = environment("HOME").map(PathBuf::from);
         let user = match values.get("user") {
@@ -212,6 +213,11 @@ impl Settings {
         })
     }
 
+    /// Each key that a variable can stand in for, with that variable.
+    pub fn variables() -> impl Iterator<Item = (&'static str, &'static str)> {
+        KEYS.iter().filter_map(|&(key, variable)| Some((key, variable?)))
+    }
+
     /// The database to connect to.
     pub fn database(&self) -> &str {
         &self.database
@@ -261,7 +267,7 @@ struct Values(BTreeMap<&'static str, String>);
 impl Values {
     fn gather(text: &str, environment: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
         let mut values: BTreeMap<_, _> =
-            KEYS.iter().filter_map(|&(key, variable)| Some((key, environment(variable?)?))).collect();
+            Settings::variables().filter_map(|(key, variable)| Some((key, environment(variable)?))).collect();
         for (key, value) in syntax::pairs(text)? {
             let known = KEYS.iter().find(|(known, _)| *known == key).ok_or_else(|| unknown_key(&key))?;
             values.insert(known.0, value);

@@ -4,6 +4,8 @@ mod console;
 mod progress;
 mod proof;
 mod run;
+#[cfg(feature = "server")]
+mod serve;
 mod status;
 mod status_file;
 
@@ -62,6 +64,16 @@ enum Command {
     Cutover(Descriptor),
     /// Remove the slot, publication and checkpoints that the pipeline made, and no data
     Drop(Descriptor),
+    /// Run the HTTP service, as the environment and .env set it up
+    #[cfg(feature = "server")]
+    Serve {
+        /// Where to listen. Port 0 takes a free one, which is logged
+        #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8080")]
+        listen: String,
+        /// Further settings, in YAML or JSON
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
 }
 
 const AFTER_HELP: &str = "Exit status: 0 done, 1 failed or differences found, 2 bad usage or descriptor.
@@ -75,14 +87,18 @@ struct Descriptor {
 
 impl Command {
     fn file(&self) -> &Path {
-        let (Self::Run { descriptor, .. }
-        | Self::Check(descriptor)
-        | Self::Status { descriptor, .. }
-        | Self::Copy { descriptor, .. }
-        | Self::Verify { descriptor, .. }
-        | Self::Cutover(descriptor)
-        | Self::Drop(descriptor)) = self;
-        &descriptor.file
+        match self {
+            Self::Run { descriptor, .. }
+            | Self::Check(descriptor)
+            | Self::Status { descriptor, .. }
+            | Self::Copy { descriptor, .. }
+            | Self::Verify { descriptor, .. }
+            | Self::Cutover(descriptor)
+            | Self::Drop(descriptor) => &descriptor.file,
+            // It has no descriptor for messages to name.
+            #[cfg(feature = "server")]
+            Self::Serve { .. } => Path::new("FILE"),
+        }
     }
 
     async fn execute(&self, console: &Console) -> Result<(), Vec<Error>> {
@@ -106,6 +122,8 @@ impl Command {
             Self::Verify { repair, .. } => proof::verify(&load()?, *repair, console).await,
             Self::Cutover(_) => proof::cutover(load()?, console).await,
             Self::Drop(_) => remove(&load()?).await,
+            #[cfg(feature = "server")]
+            Self::Serve { listen, config } => serve::serve(listen, config.as_deref()).await,
         };
         done.map_err(|error| vec![error])
     }

@@ -16,8 +16,7 @@ const REDRAW_EVERY: Duration = Duration::from_millis(100);
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 
 pub async fn run(pipeline: Pipeline, console: &Console) -> Result<()> {
-    let signals = signals().map_err(|error| Error::fatal(format!("cannot listen for signals: {error}")))?;
-    let mut signals = std::pin::pin!(signals);
+    let mut signals = std::pin::pin!(signals()?);
     let (name, started) = (pipeline.name().to_owned(), Instant::now());
     let (publisher, bars) = (Publisher::new(pipeline.state_folder()), Bars::new(console.bars.clone()));
     let handle = pipeline.spawn();
@@ -79,14 +78,19 @@ fn watch(handle: &Handle, mut publisher: Publisher, mut bars: Bars, ended: &Rece
     publisher.publish(handle.status());
 }
 
+/// Each request to stop.
+pub fn signals() -> Result<impl Stream<Item = ()>> {
+    listen().map_err(|error| Error::fatal(format!("cannot listen for signals: {error}")))
+}
+
 #[cfg(unix)]
-fn signals() -> io::Result<impl Stream<Item = ()>> {
+fn listen() -> io::Result<impl Stream<Item = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
     let listen = |kind| signal(kind).map(|mut signal| stream::poll_fn(move |context| signal.poll_recv(context)));
     Ok(stream::select(listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?))
 }
 
 #[cfg(windows)]
-fn signals() -> io::Result<impl Stream<Item = ()>> {
+fn listen() -> io::Result<impl Stream<Item = ()>> {
     tokio::signal::windows::ctrl_c().map(|mut signal| stream::poll_fn(move |context| signal.poll_recv(context)))
 }
