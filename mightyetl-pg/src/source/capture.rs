@@ -113,6 +113,15 @@ impl Capture<'_> {
         if confirmed.is_some() && self.survey.publication.is_none() {
             return Err(publication::missing(session));
         }
+        if session.config.take_over_slot && self.ledger.header.is_none() && !from.started_again() && !self.temporary {
+            let noted = self.survey.publication.as_ref().and_then(|publication| publication.notes.slot.as_ref());
+            if confirmed.is_some() && noted != Some(&session.slot) {
+                roster::take_over(session, &mut self.ledger, &self.survey, review);
+            }
+            // Durable first, or after a crash our own slot and tables would pass for another tool's, with no copy.
+            self.ledger.set_header(Some(session.slot.clone()), confirmed.is_none(), Vec::new());
+            self.ledger.save(out, None).await?;
+        }
         let is_reading = confirmed.is_some() || (self.temporary && self.survey.publication.is_some());
         let mut changed =
             publication::update(session, &self.survey, is_reading, |table| review.is_ready(table)).await?;

@@ -30,9 +30,14 @@ impl Survey {
         (&self.tables, &self.missing, &self.publication) == (&other.tables, &other.missing, &other.publication)
     }
 
-    /// Whether the publication is one that the pipeline did not make, and so leaves as it is.
+    /// Whether the publication is one that the pipeline did not make, and leaves as it is.
     pub(super) fn is_foreign(&self) -> bool {
-        self.publication.as_ref().is_some_and(|publication| !publication.notes.made)
+        self.publication.as_ref().is_some_and(|publication| !publication.notes.made && !publication.extended)
+    }
+
+    /// Whether the publication is another's, to which the pipeline adds tables.
+    pub(super) fn is_extended(&self) -> bool {
+        self.publication.as_ref().is_some_and(|publication| publication.extended)
     }
 }
 
@@ -174,27 +179,37 @@ struct Listed {
     name: TableName,
     /// Partitions and the tables of extensions are read only when they are named.
     by_pattern: bool,
+    /// For a partition that stores rows, the table at the top of its tree.
+    root: Option<u32>,
     logged: bool,
 }
 
 pub(super) async fn survey(client: &Client, session: &Session) -> Result<Survey> {
     let listed = "SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relpersistence = 'p' AS logged,
             NOT c.relispartition AND NOT EXISTS (SELECT FROM pg_depend d
-                WHERE d.classid = 'pg_class'::regclass AND d.objid = c.oid AND d.deptype = 'e') AS by_pattern
+                WHERE d.classid = 'pg_class'::regclass AND d.objid = c.oid AND d.deptype = 'e') AS by_pattern,
+            CASE WHEN c.relispartition AND c.relkind = 'r' THEN pg_partition_root(c.oid)::oid::int8 END AS root
         FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
         WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't'
             AND n.nspname NOT IN ('pg_catalog', 'information_schema', 'mightyetl')";
     let (lsn, listed) = (log_end(client).await?, select::<Listed>(client, listed).await?);
     let follows = session.config.mode != Mode::Copy;
 
-    let matched = listed.iter().filter(|table| table.by_pattern && (table.logged || !follows));
-    let mut rules: HashMap<u32, usize> =
-        matched.filter_map(|table| Some((table.oid, session.selection.pattern_for(&table.name)?))).collect();
+    let rule_of = |table: &Listed| {
+        Some((table.oid, session.selection.pattern_for(&table.name).filter(|_| table.logged || !follows)?))
+    };
+    let mut rules: HashMap<u32, usize> = listed.iter().filter(|table| table.by_pattern).filter_map(rule_of).collect();
     let mut missing = Vec::new();
     for (index, rule) in session.selection.rules.iter().enumerate().rev().filter(|(_, rule)| rule.is_name()) {
         match rule.pattern.pick(&listed, |table| &table.name) {
             Some(table) => _ = rules.insert(table.oid, index),
             None => missing.insert(0, index),
+        }
+    }
+    if !session.config.match_tables.is_empty() {
+        let is_alone = |table: &&Listed| table.root.is_some_and(|root| !rules.contains_key(&root));
+        for (oid, rule) in listed.iter().filter(is_alone).filter_map(rule_of).collect::<Vec<_>>() {
+            rules.entry(oid).or_insert(rule);
         }
     }
 

@@ -29,6 +29,7 @@ use serde::Deserialize;
 use self::ledger::Ledger;
 use self::lock::Lock;
 use self::preflight::Findings;
+use self::selection::Selection;
 pub use self::selection::Tables;
 use self::session::Session;
 use self::stream::{Follower, Link};
@@ -56,6 +57,23 @@ pub enum OnDrift {
     Stop,
     /// Log a warning and go on, for targets that want the log's events and not the table's state.
     Ignore,
+}
+
+/// What a [`PgSource`] does about its publication.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Publish {
+    /// Create it for the selected tables if it is missing, and keep it in step. Leave any other as it is.
+    #[default]
+    Selected,
+    /// The same, and add the selected tables to another publication that the role owns. None is taken out of it.
+    Extend,
+    /// Create it `FOR ALL TABLES` if it is missing, and from then on leave it to the user.
+    AllTables,
+    /// Create it empty if it is missing, and from then on leave it to the user.
+    NoTables,
+    /// Stop if it is missing.
+    Existing,
 }
 
 /// Reads PostgreSQL 12 or later. With an exactly-once target, each committed change arrives once, in commit order.
@@ -94,9 +112,17 @@ struct Config {
     #[serde(default)]
     exclude: Vec<String>,
     #[serde(default)]
+    match_schemas: Vec<String>,
+    #[serde(default)]
+    match_tables: Vec<String>,
+    #[serde(default)]
     mode: Mode,
     slot: Option<String>,
+    #[serde(default)]
+    take_over_slot: bool,
     publication: Option<String>,
+    #[serde(default)]
+    publish: Publish,
     on_drift: Option<OnDrift>,
     copy_jobs: Option<usize>,
 }
@@ -104,6 +130,22 @@ struct Config {
 impl Config {
     fn on_drift(&self) -> OnDrift {
         self.on_drift.unwrap_or(if self.mode == Mode::Follow { OnDrift::Stop } else { OnDrift::Copy })
+    }
+
+    /// The names of the slot and of the publication.
+    fn names(&self, pipeline: &str) -> Result<(String, String)> {
+        let own_name = pipeline.to_ascii_lowercase().replace(['-', '.'], "_");
+        let slot = self.slot.clone().unwrap_or_else(|| own_name.clone());
+        let publication = self.publication.clone().unwrap_or(own_name);
+        let allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
+        if !(1..=63).contains(&slot.len()) || !slot.bytes().all(allowed) {
+            return Err(Error::config(format!("{slot:?} cannot name a replication slot"))
+                .with_remedy("use at most 63 of a-z, 0-9 and _"));
+        }
+        if !(1..=63).contains(&publication.len()) {
+            return Err(Error::config("a publication's name has 1 to 63 bytes"));
+        }
+        Ok((slot, publication))
     }
 }
 
@@ -120,9 +162,13 @@ impl PgSource {
             url: url.into().into(),
             tables: Vec::new(),
             exclude: Vec::new(),
+            match_schemas: Vec::new(),
+            match_tables: Vec::new(),
             mode: Mode::default(),
             slot: None,
+            take_over_slot: false,
             publication: None,
+            publish: Publish::default(),
             on_drift: None,
             copy_jobs: None,
         })
@@ -140,6 +186,19 @@ impl PgSource {
         self
     }
 
+    /// Narrows the patterns to the schemas whose whole name one of these regular expressions matches, in any case.
+    pub fn match_schemas(mut self, regexes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.config.match_schemas.extend(regexes.into_iter().map(Into::into));
+        self
+    }
+
+    /// Narrows the patterns to the tables whose whole `schema.table` one of these regular expressions matches, in
+    /// any case. A partition that matches while its root does not is read under its own name.
+    pub fn match_tables(mut self, regexes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.config.match_tables.extend(regexes.into_iter().map(Into::into));
+        self
+    }
+
     /// Sets what it reads.
     pub fn mode(mut self, mode: Mode) -> Self {
         self.config.mode = mode;
@@ -149,6 +208,19 @@ impl PgSource {
     /// Names the replication slot, such as one to take over from another tool.
     pub fn slot(mut self, slot: impl Into<String>) -> Self {
         self.config.slot = Some(slot.into());
+        self
+    }
+
+    /// Whether a first run that finds another tool's slot goes on from it, and copies none of the published tables.
+    /// Without such a slot it copies as usual. Default: no.
+    pub fn take_over_slot(mut self, take_over: bool) -> Self {
+        self.config.take_over_slot = take_over;
+        self
+    }
+
+    /// Sets whether, and for which tables, it creates and changes the publication.
+    pub fn publish(mut self, publish: Publish) -> Self {
+        self.config.publish = publish;
         self
     }
 
@@ -168,6 +240,13 @@ impl PgSource {
     pub fn copy_jobs(mut self, jobs: usize) -> Self {
         self.config.copy_jobs = Some(jobs);
         self
+    }
+
+    /// Checks the names, patterns and regular expressions, and connects to nothing.
+    pub fn checked(self) -> Result<Self> {
+        Selection::new(&self.config)?;
+        self.config.names("pipeline")?;
+        Ok(self)
     }
 
     async fn connect(&self, pipeline: &Context) -> Result<Session> {

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::catalog::{self, Definition, Identity, Survey, qualified};
 use super::session::{Session, select_one};
 use super::shape::{Shape, delivered};
-use super::{Mode, slot};
+use super::{Mode, Publish, slot};
 use crate::error::from_sql;
 use crate::replication::Replication;
 use crate::sql::ident;
@@ -40,11 +40,17 @@ pub(super) async fn run(session: &Session, strict: bool) -> Result<(Catalog, Fin
         Ok((tables, Findings { survey, review, replication: connected.and_then(Result::ok) }))
     };
     let (tables, findings) = looked.await.map_err(|error| vec![error])?;
-    if strict && tables.is_empty() && problems.is_empty() && !session.config.tables.is_empty() {
-        tracing::warn!("no table matches `tables` yet");
+    let is_narrowed = !session.config.tables.is_empty() || !session.config.match_tables.is_empty();
+    if strict && tables.is_empty() && problems.is_empty() && is_narrowed {
+        tracing::warn!("no table is selected yet");
     }
     if !problems.is_empty() {
         return Err(problems);
+    }
+    if strict && is_narrowed && findings.survey.is_foreign() {
+        for table in findings.survey.tables.values().filter(|table| table.published.is_none()) {
+            tracing::warn!("{} is not read, as publication {} does not have it", table.name, session.publication);
+        }
     }
     let server = &session.server;
     let catalog = Catalog {
@@ -107,6 +113,10 @@ async fn check_server(
     }
     let name = &session.publication;
     match &survey.publication {
+        None if session.config.publish == Publish::Existing => problems.push(
+            Error::fatal(format!("publication {name} does not exist, and the pipeline is set not to create it"))
+                .with_remedy(format!("run CREATE PUBLICATION {} FOR TABLE ...", ident(name))),
+        ),
         None if !facts.may_create => {
             let (database, user) = (ident(&session.server.database), ident(&session.server.user));
             problems.push(
@@ -211,7 +221,7 @@ async fn check_table(session: &Session, survey: &Survey, table: &Definition) -> 
     }
     problems.extend(Shape::of(session, table).err());
     if let Some(filter) = &rule.tables.filter {
-        problems.extend(check_filter(session, table, filter, foreign).await?);
+        problems.extend(check_filter(session, table, filter, foreign || survey.is_extended()).await?);
     }
     Ok(problems)
 }

@@ -10,6 +10,7 @@ use mightyetl_core::{Error, Result, TableName};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::Client;
 
+use super::Publish;
 use super::catalog::{self, Definition, Survey, qualified};
 use super::selection::Pattern;
 use super::session::{LEASE, Session, fingerprint, select};
@@ -48,6 +49,9 @@ pub(super) struct Publication {
     comment: String,
     #[serde(skip)]
     pub(super) notes: Notes,
+    /// Whether it is another's, to which the pipeline may add tables.
+    #[serde(skip)]
+    pub(super) extended: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -79,11 +83,12 @@ pub(super) async fn find(client: &Client, session: &Session) -> Result<Option<Pu
         })?;
     }
     publication.comment = others.join("\n");
+    publication.extended = session.config.publish == Publish::Extend && publication.owned && !publication.notes.made;
     Ok(Some(publication))
 }
 
 /// Makes the pipeline's own publication hold the surveyed tables that are `ready`, and creates it if it is missing.
-/// Returns whether there was anything to do, which a busy table may have put off.
+/// One that it extends only gains tables. Returns whether there was work, which a busy table may have put off.
 ///
 /// If a slot `is_reading`, a table is added only between its writers. A transaction that spans the change is decoded
 /// as if the table were unpublished, and older servers then go on leaving the table out.
@@ -98,10 +103,20 @@ pub(super) async fn update(
         return Ok(false);
     }
     let name = ident(&session.publication);
+    let options = match session.server.version {
+        18.. => " WITH (publish_via_partition_root = true, publish_generated_columns = stored)",
+        13.. => " WITH (publish_via_partition_root = true)",
+        _ => "",
+    };
+    if let (None, publish @ (Publish::AllTables | Publish::NoTables)) = (found, session.config.publish) {
+        let tables = if publish == Publish::AllTables { " FOR ALL TABLES" } else { "" };
+        return edit(session, &[format!("CREATE PUBLICATION {name}{tables}{options}")], |_| {}).await.map(|()| true);
+    }
+    let is_own = !survey.is_extended();
     let members: BTreeSet<u32> = found.iter().flat_map(|found| &found.members).map(|member| member.table).collect();
     let mut filters = found.map(|found| found.notes.filters.clone()).unwrap_or_default();
     let (mut kept, mut touched, mut added, mut locked) = (BTreeSet::new(), Vec::new(), Vec::new(), Vec::new());
-    for table in survey.tables.values() {
+    for table in survey.tables.values().filter(|table| is_own || table.published.is_none()) {
         // PostgreSQL 12 publishes only the partitions themselves.
         let parts = match session.server.version {
             13.. => vec![(table.oid, table.in_from())],
@@ -130,14 +145,10 @@ pub(super) async fn update(
         statements.push(format!("LOCK {} IN SHARE MODE", locked.join(", ")));
     }
     if found.is_none() {
-        let options = match session.server.version {
-            18.. => " WITH (publish_via_partition_root = true, publish_generated_columns = stored)",
-            13.. => " WITH (publish_via_partition_root = true)",
-            _ => "",
-        };
         statements.push(format!("CREATE PUBLICATION {name}{options}"));
     }
-    let dropped = found.iter().flat_map(|found| &found.members).filter(|member| !kept.contains(&member.table));
+    let dropped =
+        found.iter().flat_map(|found| &found.members).filter(|member| is_own && !kept.contains(&member.table));
     let dropped: Vec<_> = dropped.map(|member| format!("ONLY {}", member.qualified)).collect();
     for (verb, tables) in [("DROP", dropped), ("ADD", added)] {
         if !tables.is_empty() {
@@ -156,7 +167,7 @@ pub(super) async fn update(
     if is_outdated().await? {
         return Ok(true);
     }
-    match edit(session, &statements, |notes| (notes.made, notes.filters) = (true, filters)).await {
+    match edit(session, &statements, |notes| (notes.made, notes.filters) = (is_own, filters)).await {
         Err(_) if is_outdated().await? => Ok(true),
         Err(error) if is_reading && error.is_transient() => {
             tracing::warn!("{}; trying again shortly", error.cause());

@@ -49,6 +49,12 @@ pub(super) fn admit(session: &Session, ledger: &mut Ledger, survey: &Survey, rev
     }
 }
 
+/// Takes in the published tables as live, as the targets have their rows from the slot's earlier reader.
+pub(super) fn take_over(session: &Session, ledger: &mut Ledger, survey: &Survey, review: &Review) {
+    admit(session, ledger, survey, review, false);
+    ledger.tables.values_mut().for_each(|entry| entry.stage = Stage::Live);
+}
+
 pub(super) fn copy_again(ledger: &mut Ledger, chosen: impl Fn(&TableName) -> bool) {
     for (_, entry) in ledger.tables.iter_mut().filter(|(name, _)| chosen(name)) {
         if !matches!(entry.stage, Stage::Left | Stage::Pending { .. }) {

@@ -3,9 +3,12 @@
 use std::fmt;
 
 use mightyetl_core::{Error, Result, TableName};
+use regex_lite::{Regex, RegexBuilder};
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+
+use super::Config;
 
 /// A table, or the tables that a pattern matches, and which of their columns and rows to read.
 ///
@@ -164,28 +167,57 @@ impl Rule {
     }
 }
 
+/// Regular expressions of which one must match a whole name. None at all let every name pass.
+#[derive(Debug)]
+struct Sieve(Vec<Regex>);
+
+impl Sieve {
+    fn new(regexes: &[String]) -> Result<Self> {
+        let whole = |text: &String| {
+            // Alone first, or `a)|(b` would slip out of the anchors.
+            let built = Regex::new(text)
+                .and_then(|_| RegexBuilder::new(&format!("^(?:{text})$")).case_insensitive(true).build());
+            built.map_err(|error| {
+                Error::config(format!("{text:?} is not a regular expression: {error}"))
+                    .with_remedy("correct it; look-around and back-references are not supported")
+            })
+        };
+        regexes.iter().map(whole).collect::<Result<_>>().map(Self)
+    }
+
+    fn passes(&self, name: &str) -> bool {
+        self.0.is_empty() || self.0.iter().any(|regex| regex.is_match(name))
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Selection {
     pub(super) rules: Vec<Rule>,
     excluded: Vec<Pattern>,
+    schemas: Sieve,
+    tables: Sieve,
 }
 
 impl Selection {
-    pub(super) fn new(tables: &[Tables], excluded: &[String]) -> Result<Self> {
+    pub(super) fn new(config: &Config) -> Result<Self> {
         let everything = [Tables::new("*.*")];
-        let rules = if tables.is_empty() { &everything } else { tables }.iter();
+        let rules = if config.tables.is_empty() { &everything[..] } else { &config.tables }.iter();
         Ok(Self {
             rules: rules
                 .map(|tables| Ok(Rule { pattern: Pattern::parse(&tables.name)?, tables: tables.clone() }))
                 .collect::<Result<_>>()?,
-            excluded: excluded.iter().map(|text| Pattern::parse(text)).collect::<Result<_>>()?,
+            excluded: config.exclude.iter().map(|text| Pattern::parse(text)).collect::<Result<_>>()?,
+            schemas: Sieve::new(&config.match_schemas)?,
+            tables: Sieve::new(&config.match_tables)?,
         })
     }
 
     /// The index of the first pattern that takes in a table.
     pub(super) fn pattern_for(&self, table: &TableName) -> Option<usize> {
         let rule = self.rules.iter().position(|rule| !rule.is_name() && rule.pattern.matches(table));
-        rule.filter(|_| !self.excluded.iter().any(|pattern| pattern.matches(table)))
+        rule.filter(|_| !self.excluded.iter().any(|pattern| pattern.matches(table))).filter(|_| {
+            self.schemas.passes(&table.schema) && self.tables.passes(&format!("{}.{}", table.schema, table.name))
+        })
     }
 
     /// The rule for a table that may no longer exist.
@@ -218,6 +250,22 @@ mod tests {
         ] {
             assert_eq!(Pattern::parse(pattern).unwrap().matches(&TableName::new(schema, name)), matches, "{pattern}");
         }
+    }
+
+    #[test]
+    fn regular_expressions_match_whole_names_in_any_case() {
+        let source = crate::PgSource::new("").match_schemas(["public|sales"]).match_tables([r".*\.orders?"]);
+        let selection = Selection::new(&source.config).unwrap();
+        for (schema, name, selected) in [
+            ("public", "orders", true),
+            ("Sales", "ORDER", true),
+            ("public", "orders_old", false),
+            ("public_old", "orders", false),
+            ("presales", "orders", false),
+        ] {
+            assert_eq!(selection.pattern_for(&TableName::new(schema, name)).is_some(), selected, "{schema}.{name}");
+        }
+        assert!(Sieve::new(&["a)|(b".into()]).is_err());
     }
 
     #[test]

@@ -45,18 +45,8 @@ pub(super) struct Session {
 
 impl Session {
     pub(super) async fn connect(config: &Config, pipeline: &str) -> Result<Self> {
-        let selection = Selection::new(&config.tables, &config.exclude)?;
-        let own_name = pipeline.to_ascii_lowercase().replace(['-', '.'], "_");
-        let slot = config.slot.clone().unwrap_or_else(|| own_name.clone());
-        let publication = config.publication.clone().unwrap_or(own_name);
-        let allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
-        if !(1..=63).contains(&slot.len()) || !slot.bytes().all(allowed) {
-            return Err(Error::config(format!("{slot:?} cannot name a replication slot"))
-                .with_remedy("use at most 63 of a-z, 0-9 and _"));
-        }
-        if !(1..=63).contains(&publication.len()) {
-            return Err(Error::config("a publication's name has 1 to 63 bytes"));
-        }
+        let selection = Selection::new(config)?;
+        let (slot, publication) = config.names(pipeline)?;
         if config.copy_jobs.is_some_and(|jobs| !(1..=64).contains(&jobs)) {
             return Err(Error::config("`copy_jobs` must be from 1 to 64"));
         }

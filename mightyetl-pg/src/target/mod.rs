@@ -19,7 +19,7 @@ use mightyetl_core::{Batch, Checkpoint, Context, Durable, Error, Holds, Result, 
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
-pub use self::schema::SchemaChanges;
+pub use self::schema::{Ddl, SchemaChanges};
 use self::writer::Writer;
 use crate::error::from_sql;
 use crate::proof::Replica;
@@ -50,6 +50,8 @@ pub struct PgTarget {
     #[serde(default)]
     schema_changes: SchemaChanges,
     #[serde(default)]
+    forbid_ddl: Vec<Ddl>,
+    #[serde(default)]
     existing_rows: ExistingRows,
     #[serde(skip)]
     writer: Option<Writer>,
@@ -58,13 +60,19 @@ pub struct PgTarget {
 impl PgTarget {
     /// A target for the database at a libpq URL or key-value string.
     pub fn new(url: impl Into<String>) -> Self {
-        let (schema_changes, existing_rows) = Default::default();
-        Self { url: url.into().into(), schema_changes, existing_rows, writer: None }
+        let (schema_changes, forbid_ddl, existing_rows) = Default::default();
+        Self { url: url.into().into(), schema_changes, forbid_ddl, existing_rows, writer: None }
     }
 
     /// Sets which changes to the source's tables it follows.
     pub fn schema_changes(mut self, schema_changes: SchemaChanges) -> Self {
         self.schema_changes = schema_changes;
+        self
+    }
+
+    /// Stops at the changes that need these statements, whatever [`schema_changes`](Self::schema_changes) says.
+    pub fn forbid_ddl(mut self, statements: impl IntoIterator<Item = Ddl>) -> Self {
+        self.forbid_ddl.extend(statements);
         self
     }
 
@@ -92,6 +100,7 @@ impl fmt::Debug for PgTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PgTarget")
             .field("schema_changes", &self.schema_changes)
+            .field("forbid_ddl", &self.forbid_ddl)
             .field("existing_rows", &self.existing_rows)
             .finish_non_exhaustive()
     }

@@ -71,7 +71,7 @@ impl Writer {
         let server = Server::inspect(&connection, pipeline).await?;
         server::configure(&connection).await?;
         let checkpoints = Checkpoints::open(&connection, pipeline.name()).await?;
-        let tables = Tables::open(&connection, pipeline, target.schema_changes).await?;
+        let tables = Tables::open(&connection, pipeline, target.schema_changes, &target.forbid_ddl).await?;
         let held = checkpoints.stored().clone();
         let writer = Self {
             pipe: Pipe::start(connection.clone(), pipeline.clone()),

@@ -13,7 +13,7 @@ mod route;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use mightyetl_core::{Error, Feed, Result, TableName};
+use mightyetl_core::{Error, Feed, Phase, Result, TableName};
 use tokio::sync::watch;
 
 use self::assemble::{Assembler, CatchUp, Step};
@@ -202,6 +202,11 @@ impl<'a> Follower<'a> {
         // Only now is the slot ours alone, so only now is it certain where the server starts.
         let from = self.check_slot().await?.max(from);
         self.router.forget_relations();
+        self.out.context().report(|status| {
+            if status.phase == Phase::Starting {
+                status.phase = Phase::Streaming;
+            }
+        });
         let passes_gaps = self.session.config.on_drift() == OnDrift::Ignore;
         Ok(Assembler::new(history, from, catch_up, self.out.context().limits().clone(), passes_gaps))
     }

@@ -46,6 +46,18 @@ pub enum SchemaChanges {
     Stop,
 }
 
+/// A kind of statement by which a [`PgTarget`](crate::PgTarget) follows its source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ddl {
+    /// A table that appears after the first ones, with its types.
+    CreateTable,
+    /// A change to a table's columns or their types.
+    AlterTable,
+    /// A table that was dropped or renamed.
+    DropTable,
+}
+
 /// Where a source's table goes.
 pub(crate) fn destination(name: &TableName) -> TableName {
     TableName::new(if name.schema.is_empty() { "public" } else { &name.schema }, &name.name)
@@ -54,6 +66,7 @@ pub(crate) fn destination(name: &TableName) -> TableName {
 pub(crate) struct Tables {
     pipeline: String,
     changes: SchemaChanges,
+    forbidden: Vec<Ddl>,
     /// Whether the source's SQL is ours too.
     native: bool,
     types: Types,
@@ -64,15 +77,26 @@ pub(crate) struct Tables {
 }
 
 impl Tables {
-    pub(crate) async fn open(connection: &Connection, pipeline: &Context, changes: SchemaChanges) -> Result<Self> {
+    pub(crate) async fn open(
+        connection: &Connection,
+        pipeline: &Context,
+        changes: SchemaChanges,
+        forbidden: &[Ddl],
+    ) -> Result<Self> {
         Ok(Self {
             pipeline: pipeline.name().into(),
             changes,
+            forbidden: forbidden.into(),
             native: pipeline.catalog().system == "postgresql",
             types: Types::new(connection.settings().clone()),
             records: record::load(connection, pipeline.name()).await?,
             current: HashMap::new(),
         })
+    }
+
+    /// The changes that it follows by this kind of statement.
+    fn changes(&self, by: Ddl) -> SchemaChanges {
+        if self.forbidden.contains(&by) { SchemaChanges::Stop } else { self.changes }
     }
 
     pub(crate) fn is_current(&self, table: &Arc<Table>) -> bool {
@@ -97,7 +121,8 @@ impl Tables {
             None => {
                 let create = columns::create(&name, &wanted, &[]);
                 // The tables of the first run are not a change.
-                let follows = self.changes != SchemaChanges::Stop || self.records.values().all(|record| !record.ready);
+                let follows = self.changes(Ddl::CreateTable) != SchemaChanges::Stop
+                    || self.records.values().all(|record| !record.ready);
                 self.types.provide(&name.schema, self.user_types(table), follows).await?;
                 if !follows {
                     return Err(refusal("the source has a new table", &[create]));
@@ -114,12 +139,13 @@ impl Tables {
                 }
             }
             Some(existing) => {
-                let follows = self.changes != SchemaChanges::Stop;
+                let changes = self.changes(Ddl::AlterTable);
+                let follows = changes != SchemaChanges::Stop;
                 self.types.provide(&name.schema, self.user_types(table), follows).await?;
                 if record.made {
                     extras::drop_outdated(client, table, self.native, &mut record).await?;
                 }
-                evolve::follow(client, &name, &wanted, existing, self.changes, &mut record).await?;
+                evolve::follow(client, &name, &wanted, existing, changes, &mut record).await?;
                 if record.made {
                     extras::drop_outdated_key(client, table, &mut record).await?;
                 }
@@ -192,7 +218,7 @@ impl Tables {
         let Some(record) = self.records.get(&name) else { return Ok(()) };
         if Existing::all(client, &name).await?.is_some() {
             let statement = format!("DROP TABLE {}", qualified(&name));
-            if self.changes != SchemaChanges::All || !record.made {
+            if self.changes(Ddl::DropTable) != SchemaChanges::All || !record.made {
                 let cause = "the table was dropped or renamed in the source (to keep its rows, rename it instead)";
                 return Err(refusal(cause, &[statement]).in_table(source));
             }
