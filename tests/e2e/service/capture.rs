@@ -125,7 +125,8 @@ fn the_java_slot_is_taken_over_without_a_snapshot() {
     let name = &scene.name;
     scene.source.execute(&format!(
         "CREATE TABLE item_new (id int PRIMARY KEY); INSERT INTO item_new VALUES (7);
-        CREATE TABLE part (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE item_part PARTITION OF part DEFAULT;
+        CREATE TABLE part (id int PRIMARY KEY) PARTITION BY RANGE (id);
+        CREATE TABLE item_part PARTITION OF part DEFAULT;
         CREATE PUBLICATION {name} FOR TABLE item, item_old, item_part;
         SELECT pg_create_logical_replication_slot('{name}', 'pgoutput');
         INSERT INTO item VALUES (2, 1); INSERT INTO part VALUES (5)"
