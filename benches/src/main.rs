@@ -66,6 +66,8 @@ enum Case {
     Replica,
     /// Existing rows into another Postgres, against pg_dump piped to psql
     Copy,
+    /// HTTP batches into Postgres, against one INSERT a record and against one bare unnest
+    Batch,
     /// The in-memory replica: bytes a row, commit to visible, and reads a second, without a peer
     Map,
     /// Our peak memory on the largest inputs and with a stalled broker
@@ -81,6 +83,7 @@ impl Case {
             Self::Verify => cases::verify::WORKLOADS,
             Self::Replica => cases::backlog::WORKLOADS,
             Self::Copy => cases::snapshot::WORKLOADS,
+            Self::Batch => cases::batch::WORKLOADS,
             Self::Map => cases::map::WORKLOADS,
             Self::Memory => cases::memory::WORKLOADS,
         }
@@ -159,6 +162,7 @@ fn main() {
             Case::Replica,
             Case::Copy,
             Case::Verify,
+            Case::Batch,
         ];
     }
     let mut known: Vec<_> = options.cases.iter().flat_map(|case| case.workloads()).map(|each| each.name).collect();
@@ -180,6 +184,7 @@ fn main() {
     cases::snapshot::run(&bench);
     cases::verify::run(&bench);
     cases::replica::run(&bench);
+    cases::batch::run(&bench);
     cases::map::run(&bench);
     cases::memory::run(&bench);
     bench.report.finish();

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::contenders::Contender;
 
-/// The figures of one run.
+/// The figures of one run. One that cannot be measured is NaN.
 #[derive(Clone, Copy)]
 pub struct Sample {
     /// Changes or rows a second; for latency, milliseconds.
@@ -68,6 +68,7 @@ impl Line {
         let pair = |ours, theirs, decimals| format!("{} / {}", number(ours, decimals), number(theirs, decimals));
         let (unit, decimals) = match self.case {
             "latency" | "map latency" => ("ms", 1),
+            "batch latency" => ("ms", 2),
             "map memory" => ("bytes/row", 0),
             _ => ("rows/s", 0),
         };
@@ -104,7 +105,8 @@ impl Report {
         peer: Option<Contender>,
         samples: [Option<Sample>; 2],
     ) {
-        let both = |figure: fn(Sample) -> f64| samples.map(|sample| Some((figure(sample?) * 100.0).round() / 100.0));
+        let round = |value: f64| value.is_finite().then(|| (value * 100.0).round() / 100.0);
+        let both = |figure: fn(Sample) -> f64| samples.map(|sample| round(figure(sample?)));
         let [ours, theirs] = both(|sample| sample.result);
         let [ours_cpu_s, theirs_cpu_s] = both(|sample| sample.cpu_s);
         let [ours_rss_mib, theirs_rss_mib] = both(|sample| sample.rss_mib);

@@ -1,6 +1,7 @@
 //! One module a case, each with its `WORKLOADS` and a `run` that does nothing unless the case is wanted.
 
 pub mod backlog;
+pub mod batch;
 pub mod latency;
 pub mod map;
 pub mod memory;

@@ -19,6 +19,8 @@ pub enum Contender {
     Recvlogical,
     Subscription,
     Dump,
+    Inserts,
+    Unnest,
 }
 
 impl Contender {
@@ -31,6 +33,8 @@ impl Contender {
             Self::Recvlogical => "pg_recvlogical",
             Self::Subscription => "subscription",
             Self::Dump => "pg_dump | psql",
+            Self::Inserts => "one INSERT a record",
+            Self::Unnest => "bare unnest",
         }
     }
 
@@ -49,7 +53,7 @@ impl Contender {
             Self::Debezium => debezium::drain(bench, source, &run),
             Self::Recvlogical => recvlogical::drain(source, &run),
             Self::OursAtLeastOnce | Self::DebeziumExactlyOnce => unreachable!("only latency compares guarantees"),
-            Self::Subscription | Self::Dump => unreachable!("these write to Postgres"),
+            Self::Subscription | Self::Dump | Self::Inserts | Self::Unnest => unreachable!("these write to Postgres"),
         });
         if self == Self::Recvlogical {
             recvlogical::check_complete(source, &run);
