@@ -1,8 +1,8 @@
 //! `mightyetl serve`, over HTTP.
 
 mod auth;
-mod capture;
 mod batches;
+mod capture;
 mod guards;
 mod jobs;
 mod start;
