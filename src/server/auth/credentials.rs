@@ -66,13 +66,13 @@ impl<'a> Caller<'a> {
         Self { network: peer.map(|peer| network(peer.ip())), headers: &request.headers }
     }
 
-    /// Stands for this login from this place. A remembered login is not throttled, so were it good from anywhere, a
-    /// stranger could test guesses against it freely. `X-Forwarded-For` only narrows the place and needs no trust.
-    pub(super) fn fingerprint(&self, key: &hmac::Key, login: &Login) -> hmac::Tag {
+    /// Stands for these parts of a login from this place. A remembered login is throttled far less, so it is good only
+    /// from where it passed. `X-Forwarded-For` only narrows the place and needs no trust.
+    pub(super) fn fingerprint(&self, key: &hmac::Key, name: &str, password: &str) -> hmac::Tag {
         let network = self.network.unwrap_or(Ipv6Addr::UNSPECIFIED).octets();
         let hops = self.headers.get_all("x-forwarded-for").iter().map(|hops| hops.as_bytes());
         let mut hash = hmac::Context::with_key(key);
-        for part in [&network, login.username.as_bytes(), login.password.as_bytes()].into_iter().chain(hops) {
+        for part in [&network, name.as_bytes(), password.as_bytes()].into_iter().chain(hops) {
             hash.update(&part.len().to_be_bytes());
             hash.update(part);
         }

@@ -2,7 +2,7 @@
 //!
 //! A password costs one slow hash, behind the throttle. What that proves is the account's stamp, which a token is
 //! tied to and a cache remembers for Basic. Later requests only compare that stamp with the account's present one, so
-//! they are cheap, pass by the throttle, and stop once the password changes or the account goes.
+//! they are cheap, pass by the limits on hashing, and stop once the password changes or the account goes.
 
 mod accounts;
 mod credentials;
@@ -140,17 +140,22 @@ impl Gate {
     }
 
     async fn by_basic(&self, caller: &Caller<'_>, login: &Login) -> Result<Arc<Account>, Denial> {
-        let proof = caller.fingerprint(&self.proof_key, login);
+        let [proof, place] =
+            [&*login.password, ""].map(|password| caller.fingerprint(&self.proof_key, &login.username, password));
+        let mut guess = self.throttle.guess(place.as_ref())?;
         if let Some(account) = self.recall(proof.as_ref(), login).await? {
             return Ok(account);
         }
+        // From here on, even a refusal or a delay tells the caller that this is not the remembered password.
+        guess.counts = true;
         let _turn = self.turn(login).await?;
         // A client that opens with many requests at once pays for one hash.
-        if let Some(account) = self.recall(proof.as_ref(), login).await? {
-            return Ok(account);
-        }
-        let account = self.check_password(caller, login).await?;
+        let account = match self.recall(proof.as_ref(), login).await? {
+            Some(account) => account,
+            None => self.check_password(caller, login).await?,
+        };
         lock(&self.proofs).put(proof.as_ref().to_vec(), account.stamp);
+        guess.counts = false;
         Ok(account)
     }
 

@@ -23,6 +23,7 @@ pub(super) struct Throttle {
     by_network_and_name: Limit,
     by_network: Limit,
     by_name: Limit,
+    guesses: Limit,
     sign_ups: Limit,
 }
 
@@ -36,6 +37,8 @@ impl Throttle {
             by_network: Limit::new(100, 1),
             // It recovers faster than one network may fail, so one stranger cannot keep a name from other networks.
             by_name: Limit::new(100, 2),
+            // Requests hold their share until they are decided, so this is above the number of connections.
+            guesses: Limit::new(5000, 1),
             sign_ups: Limit::new(100, 6),
         }
     }
@@ -53,6 +56,11 @@ impl Throttle {
         // Callers of unknown address are not one network: any of them could shut out all the others.
         charges.extend(network.map(|network| (&self.by_network, self.hash(network))));
         self.charge(charges)
+    }
+
+    /// Sets aside the allowance for comparing a password with those remembered for one name and place.
+    pub(super) fn guess(&self, place: &[u8]) -> Result<Attempt<'_>, Denial> {
+        self.charge(vec![(&self.guesses, self.hash(place))])
     }
 
     /// Counts an account that a stranger asks for.
@@ -143,6 +151,16 @@ mod tests {
         assert_eq!(allowed(|n| (Some(1), n.to_string())), 100);
         assert_eq!(allowed(|n| (Some(n), "mira".into())), 100);
         assert_eq!(allowed(|n| (None, n.to_string())), 1000);
+    }
+
+    #[test]
+    fn guesses_at_a_remembered_password_run_out() {
+        let throttle = Throttle { started: Instant::now() + std::time::Duration::from_secs(3600), ..Throttle::new() };
+        assert!((0..6000).all(|_| throttle.guess(b"here").is_ok()));
+        assert_eq!(
+            (0..6000).filter_map(|_| throttle.guess(b"here").ok()).map(|mut guess| guess.counts = true).count(),
+            5000
+        );
     }
 
     #[test]
