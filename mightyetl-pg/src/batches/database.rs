@@ -8,7 +8,7 @@ use std::fmt;
 use std::net::Shutdown;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use mightyetl_core::{Error, Result};
@@ -107,13 +107,12 @@ impl fmt::Debug for Database {
     }
 }
 
-/// A connection, and what is known for as long as it lasts.
+/// A connection, and its prepared statements.
 struct Member {
     connection: Connection,
     /// A second handle, by which the watchdog ends calls that it does not own.
     socket: Arc<Socket>,
     statements: Mutex<HashMap<&'static str, Statement>>,
-    can_copy: OnceLock<bool>,
 }
 
 impl Session for Member {
@@ -125,7 +124,7 @@ impl Session for Member {
         };
         let socket = Arc::new(socket.map_err(|error| from_io(&error))?);
         let connection = Connection::log_in(link, settings, host).await?;
-        Ok(Self { connection, socket, statements: Mutex::default(), can_copy: OnceLock::new() })
+        Ok(Self { connection, socket, statements: Mutex::default() })
     }
 
     async fn value(&mut self, sql: &str) -> Result<Option<String>> {
@@ -180,10 +179,6 @@ impl Pooled {
     /// Has it closed instead of given back.
     pub(super) fn spoil(&self) {
         self.spoiled.store(true, Relaxed);
-    }
-
-    pub(super) fn can_copy(&self) -> &OnceLock<bool> {
-        &self.member().can_copy
     }
 
     /// The statement, which is prepared once for each connection.

@@ -7,8 +7,8 @@ use mightyetl_core::admission::{Admission, Admitted, Code, Refusal};
 use tokio::sync::OnceCell;
 
 use super::key::Hash;
-use super::transaction::{repeat, retry};
-use super::{Database, rows};
+use super::transaction::{Failure, repeat, retry};
+use super::{Database, Pooled};
 
 /// A larger body would keep other tasks off the runtime's thread for many milliseconds.
 const ADMIT_IN_PLACE: usize = 1024 * 1024;
@@ -50,7 +50,7 @@ impl Loader {
         if !batch.is_empty() {
             retry(|| async {
                 let connection = self.database.lease().await?;
-                connection.atomically(rows::write(&connection, &batch)).await
+                connection.atomically(write(&connection, &batch)).await
             })
             .await?;
         }
@@ -84,8 +84,7 @@ impl Loader {
                 let response = batch.response();
                 let record = connection.prepared(RECORD).await?;
                 let record = async { Ok(connection.execute(&record, &[&request, &digest, &response]).await?) };
-                // The entry goes first, so that a failure of its own is the one reported.
-                try_join(record, rows::write(&connection, batch)).await?;
+                try_join(record, write(&connection, batch)).await?;
                 Ok(Loaded { response, replayed: false })
             };
             connection.atomically(work).await
@@ -104,4 +103,13 @@ impl Loader {
         };
         admitted.unwrap_or_else(|| Err(Refusal::new(Code::InternalError, "a rule panicked")))
     }
+}
+
+/// Writes a batch's rows, in their order.
+///
+/// COPY takes the server half as long again for a thousand rows, and would pass over a table's rules.
+pub(super) async fn write(connection: &Pooled, batch: &Admitted) -> Result<(), Failure> {
+    let rows: Vec<_> = batch.rows().collect();
+    connection.run("INSERT INTO processed_data (data) SELECT pg_catalog.unnest($1::text[])", &[&rows]).await?;
+    Ok(())
 }

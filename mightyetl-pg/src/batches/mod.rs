@@ -8,7 +8,6 @@ mod jobs;
 mod key;
 mod loader;
 mod migrations;
-mod rows;
 mod transaction;
 mod worker;
 

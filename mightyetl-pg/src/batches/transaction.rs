@@ -137,7 +137,7 @@ impl Pooled {
         };
         match outcome {
             Ok(_) | Err(Failure::Refused(_)) => self.set_settled(true),
-            // The server may have become a standby, or a table another kind of table.
+            // The server may have become a standby, or the statements may be for tables that have changed.
             Err(_) => self.spoil(),
         }
         outcome

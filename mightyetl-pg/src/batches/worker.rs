@@ -11,8 +11,9 @@ use mightyetl_core::admission::Refusal;
 use tokio::time::{sleep, timeout};
 
 use super::key::Hash;
+use super::loader::write;
 use super::transaction::Failure;
-use super::{Jobs, Pooled, rows};
+use super::{Jobs, Pooled};
 
 /// Each state has a search of its own, which the index answers without sorting the backlog.
 const CLAIM: &str = "
@@ -142,7 +143,7 @@ impl Jobs {
             return Ok(Some(Verdict { code: "etl_job_integrity_failure", reason }));
         }
         let batch = self.loader.admit(payload.as_bytes()).await?;
-        rows::write(connection, &batch).await?;
+        write(connection, &batch).await?;
         connection.run(SUCCEED, &[&id]).await?;
         Ok(None)
     }

@@ -10,7 +10,7 @@ async fn rows_keep_their_order_and_text_at_every_size() {
     let admission = Admission::default().max_records(20_000).unwrap().max_payload_bytes(8 << 20).unwrap();
     let loader = Loader::new(f.database.clone(), admission);
     let mut expected = Vec::new();
-    for records in [0, 1, 199, 200, 15_000] {
+    for records in [0, 1, 1000, 15_000] {
         let (body, rows) = batch("r", records);
         let loaded = loader.load(&body).await.unwrap();
         assert_eq!((loaded.response.lines().count(), loaded.replayed), (records, false));
@@ -21,7 +21,7 @@ async fn rows_keep_their_order_and_text_at_every_size() {
 }
 
 #[tokio::test]
-async fn large_batches_honour_rules_and_views() {
+async fn batches_honour_rules_and_views() {
     let (body, rows) = batch("r", 500);
     for table in [
         "CREATE TABLE processed_data (data text);
