@@ -1,0 +1,1 @@
+//! Connectors for mightyETL, each behind the feature of its name.
