@@ -9,6 +9,11 @@
 //! | `kafka` (default) | `KafkaTarget`, and compiles librdkafka |
 //! | `kafka-ssl`, `kafka-ssl-vendored` | TLS and SCRAM for Kafka, on the system's OpenSSL or a bundled one |
 //! | `kafka-gssapi` | Kerberos for Kafka |
+//! | `http` | `HttpSource` and `HttpTarget` |
+//! | `sql` | `SqlSource` and `SqlStep`, on PostgreSQL and, with `sqlite`, on SQLite |
+//! | `sqlite` | `SqliteTarget`, and compiles SQLite |
+//! | `file` | `FileSource`, `FileStep` and `FileTarget`: CSV, TSV, JSON and JSON Lines |
+//! | `script` | `ScriptSource`, `ScriptStep` and `ScriptTarget`, which run Rhai |
 //! | `batches` | `postgres::batches`: atomic batches of JSON records, and durable jobs |
 //! | `server` | `server`: the HTTP service, and with `cli` the command `mightyetl serve` |
 //! | `cli` | The `mightyetl` program |
@@ -17,29 +22,63 @@
 #[cfg(feature = "server")]
 pub mod server;
 
+#[cfg(feature = "http")]
+pub use mightyetl_connectors::http::{self, HttpSource, HttpTarget};
+#[cfg(feature = "sql")]
+pub use mightyetl_connectors::sql::{self, SqlSource, SqlStep};
+#[cfg(feature = "sqlite")]
+pub use mightyetl_connectors::sqlite::{self, SqliteTarget};
+#[cfg(feature = "file")]
+pub use mightyetl_connectors::file::{self, FileSource, FileStep, FileTarget};
+#[cfg(feature = "script")]
+pub use mightyetl_connectors::script::{self, ScriptSource, ScriptStep, ScriptTarget};
 pub use mightyetl_core::*;
 #[cfg(feature = "kafka")]
-pub use mightyetl_kafka::{self as kafka, KafkaTarget};
+pub use mightyetl_kafka::{self as kafka, KafkaLetters, KafkaTarget};
 #[cfg(feature = "postgres")]
-pub use mightyetl_pg::{self as postgres, PgSource, PgTarget};
+pub use mightyetl_pg::{self as postgres, PgLetters, PgSource, PgTarget};
 
 /// The descriptor `type`s of the enabled features. An application can add its own.
 pub fn registry() -> Registry {
-    let registry = Registry::new().step("outbox", Outbox::checked).step("rules", Rules::checked);
+    let registry = steps::register(Registry::new());
     let registry = registry.target("stdout", Ok::<Stdout, _>);
     #[cfg(feature = "postgres")]
     let registry = registry.source("postgres", Ok::<PgSource, _>).target("postgres", Ok::<PgTarget, _>);
     #[cfg(feature = "kafka")]
     let registry = registry.target("kafka", Ok::<KafkaTarget, _>);
-    registry
+    #[cfg(feature = "http")]
+    let registry = (registry.source("http", HttpSource::checked))
+        .step("http", HttpSource::into_step)
+        .target("http", HttpTarget::checked);
+    #[cfg(feature = "sql")]
+    let registry = registry.source("sql", SqlSource::checked).step("sql", SqlStep::build);
+    #[cfg(feature = "sqlite")]
+    let registry = registry.target("sqlite", Ok::<SqliteTarget, _>);
+    #[cfg(feature = "file")]
+    let registry = (registry.source("file", FileSource::checked))
+        .step("file", FileStep::build)
+        .target("file", FileTarget::checked);
+    #[cfg(feature = "script")]
+    let registry = (registry.source("script", ScriptSource::checked))
+        .step("script", ScriptStep::checked)
+        .target("script", ScriptTarget::checked);
+    let registry = registry.letter_store("file", Ok::<LetterFile, _>);
+    #[cfg(feature = "postgres")]
+    let registry = registry.letter_store("postgres", Ok::<PgLetters, _>);
+    #[cfg(feature = "kafka")]
+    let registry = registry.letter_store("kafka", Ok::<KafkaLetters, _>);
+    let optional = ["file", "http", "kafka", "postgres", "script", "sql", "sqlite"];
+    optional.into_iter().fold(registry, |registry, name| registry.feature(name, name))
 }
 
 /// Compiles the manual's examples.
 #[cfg(all(doctest, feature = "postgres"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/admission.md")]
+#[doc = include_str!("../docs/dead-letters.md")]
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/memory-replica.md")]
+#[doc = include_str!("../docs/steps.md")]
 struct Manual;
 
 #[cfg(all(doctest, feature = "batches"))]

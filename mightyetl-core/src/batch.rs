@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::{fmt, mem};
 
+use crate::dead_letters::{Trace, Unparsed};
 use crate::{Cell, Change, Error, Lane, Offset, Op, Position, Result, Table, Transaction};
 
 /// Where a cell's text is in the buffer. Lengths that no buffer reaches stand for cells without text.
@@ -33,6 +34,10 @@ pub(crate) struct Entry {
     pub(crate) table: u32,
     pub(crate) transaction: u32,
     pub(crate) first_span: u32,
+    /// The index in the source's batch of the record that it comes of.
+    pub(crate) origin: u32,
+    /// Which of the changes that the steps made of that record it is.
+    pub(crate) part: u32,
     pub(crate) op: Op,
     pub(crate) has_before: bool,
     pub(crate) has_after: bool,
@@ -53,6 +58,9 @@ pub struct Batch {
     pub(crate) marks: Vec<(Lane, Option<Position>)>,
     pub(crate) mid_transaction: bool,
     pub(crate) more_follows: bool,
+    pub(crate) unparsed: Vec<Unparsed>,
+    unparsed_bytes: usize,
+    pub(crate) trace: Option<Arc<Trace>>,
 }
 
 impl Batch {
@@ -68,6 +76,9 @@ impl Batch {
             marks: Vec::new(),
             mid_transaction: false,
             more_follows: false,
+            unparsed: Vec::new(),
+            unparsed_bytes: 0,
+            trace: None,
         }
     }
 
@@ -81,14 +92,15 @@ impl Batch {
         self.entries.len()
     }
 
-    /// Whether it holds no change.
+    /// Whether it holds no change, and nothing that was [rejected](Self::reject).
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.entries.is_empty() && self.unparsed.is_empty()
     }
 
     /// The bytes that its changes take up.
     pub fn size(&self) -> usize {
-        self.text.len() + size_of_val(&*self.spans) + size_of_val(&*self.entries) + size_of_val(&*self.transactions)
+        let indexes = size_of_val(&*self.spans) + size_of_val(&*self.entries) + size_of_val(&*self.transactions);
+        self.text.len() + indexes + self.unparsed_bytes
     }
 
     /// Its changes, in order.
@@ -116,7 +128,44 @@ impl Batch {
     #[inline]
     pub fn start<'b>(&'b mut self, op: Op, table: &'b Arc<Table>, offset: Offset) -> Draft<'b> {
         let (text_len, span_len) = (self.text.len(), self.spans.len());
-        Draft { batch: self, op, table, offset, log_position: 0, text_len, span_len }
+        let origin = self.entries.len() as u32;
+        Draft { batch: self, op, table, offset, log_position: 0, origin, text_len, span_len }
+    }
+
+    /// Adds a record that the source cannot make a row of, in its place among the changes. It stops the run when the
+    /// batch is sent, or becomes a dead letter. `error` should say [where](Error::at) it is.
+    pub fn reject(&mut self, offset: impl Into<Offset>, original: &str, error: Error) {
+        self.unparsed_bytes += size_of::<Unparsed>() + error.cause().len() + original.len();
+        self.unparsed.push(Unparsed { offset: offset.into(), after: self.len() as u32, text: original.into(), error });
+    }
+
+    pub(crate) fn get(&self, index: u32) -> Change<'_> {
+        Change { batch: self, entry: &self.entries[index as usize] }
+    }
+
+    /// Gives each change, by its index, another transaction, or drops it for `None`.
+    pub(crate) fn revise(mut self, mut verdict: impl FnMut(usize, Change<'_>) -> Option<Transaction>) -> Self {
+        let (mut entries, mut transactions) = (Vec::new(), vec![Transaction::default()]);
+        for (index, change) in self.iter().enumerate() {
+            let Some(transaction) = verdict(index, change) else { continue };
+            if transactions.last() != Some(&transaction) {
+                transactions.push(transaction);
+            }
+            entries.push(Entry { transaction: transactions.len() as u32 - 1, ..*change.entry });
+        }
+        (self.entries, self.transactions) = (entries, transactions);
+        self
+    }
+
+    /// A batch of one change that [overlaps a copy](Transaction::overlaps_copy), for a target that was told to
+    /// [upsert](crate::Sequel::Upsert) it. The target can reject it in turn.
+    pub fn upserting(change: Change<'_>) -> Result<Self> {
+        let mut batch = Self { trace: change.batch.trace.clone(), ..Self::new(change.batch.lane.clone()) };
+        batch.begin(Transaction { overlaps_copy: true, ..change.transaction().clone() });
+        let cells = change.before().into_iter().chain(change.after()).flat_map(|row| row.cells());
+        batch.push(change.op(), change.table(), change.offset(), cells)?;
+        batch.entries[0] = Entry { table: 0, transaction: 0, first_span: 0, ..*change.entry };
+        Ok(batch)
     }
 
     /// Sets the transaction of the changes that are added from now on.
@@ -165,11 +214,15 @@ impl Batch {
 
     /// Makes the position in its own lane explicit, so that it survives a transform that drops every change.
     pub(crate) fn seal(&mut self) {
-        if let Some(last) = self.entries.last()
+        if let Some(last) = self.last_offset()
             && !self.marks.iter().any(|(lane, _)| *lane == self.lane)
         {
-            self.marks.push((self.lane.clone(), Some(last.offset.into())));
+            self.marks.push((self.lane.clone(), Some(last.into())));
         }
+    }
+
+    pub(crate) fn last_offset(&self) -> Option<Offset> {
+        self.entries.last().map(|entry| entry.offset).max(self.unparsed.last().map(|unparsed| unparsed.offset))
     }
 
     #[inline]
@@ -229,6 +282,7 @@ pub struct Draft<'b> {
     table: &'b Arc<Table>,
     offset: Offset,
     log_position: u64,
+    pub(crate) origin: u32,
     text_len: usize,
     span_len: usize,
 }
@@ -283,6 +337,8 @@ impl Draft<'_> {
             table: self.batch.table_index(self.table),
             transaction: self.batch.transactions.len() as u32 - 1,
             first_span: self.span_len as u32,
+            origin: self.origin,
+            part: 0,
             op: self.op,
             has_before,
             has_after,

@@ -40,6 +40,16 @@ impl Op {
         matches!(self, Self::Schema | Self::Ready | Self::Drop)
     }
 
+    /// Whether it reads, inserts, updates or deletes one row.
+    pub fn is_row(self) -> bool {
+        matches!(self, Self::Read | Self::Insert | Self::Update | Self::Delete)
+    }
+
+    /// Whether it can be set aside as a dead letter.
+    pub(crate) fn is_record(self) -> bool {
+        !self.is_notice() && self != Self::Truncate
+    }
+
     /// Its name in lower case.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -145,9 +155,13 @@ pub struct Transaction {
     pub previous_commit: Option<u64>,
     /// The server that it was replicated from, and its position in that server's log.
     pub origin: Option<(Arc<str>, u64)>,
-    /// Whether a target may already reflect its rows, because a copy was resumed under a later snapshot. A target
-    /// then upserts what it would insert, and accepts an update or a delete of a row that is not there.
+    /// Whether it is open which of its rows a target has: a copy was resumed under a later snapshot, or a step may have
+    /// held them back. A target then upserts an insert, and an update that has every value. It accepts any other
+    /// update, or a delete, of a row that is not there.
     pub overlaps_copy: bool,
+    /// Whether its rows are retried dead letters that may be older than the target's. A target that
+    /// [guards rows](crate::Target::guards_rows) then rejects one whose key is taken, even if it would otherwise upsert.
+    pub may_be_stale: bool,
 }
 
 /// One thing that happened in the source.

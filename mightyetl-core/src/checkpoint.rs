@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::dead_letters::LetterMark;
 use crate::{Error, Result, TableName};
 
 const FORMAT_VERSION: u32 = 1;
@@ -67,6 +68,8 @@ pub struct Checkpoint {
     /// Whether a finite source has delivered everything.
     pub(crate) finished: bool,
     pub(crate) lanes: BTreeMap<Lane, Position>,
+    #[serde(default, skip_serializing_if = "LetterMark::is_unused")]
+    pub(crate) letters: LetterMark,
 }
 
 impl Checkpoint {
@@ -78,6 +81,12 @@ impl Checkpoint {
     /// Whether a finite source has delivered everything.
     pub fn is_finished(&self) -> bool {
         self.finished
+    }
+
+    /// How often the pipeline was told to [start again](crate::Pipeline::again). A commit with a higher one voids
+    /// all earlier positions.
+    pub fn epoch(&self) -> u64 {
+        self.epoch
     }
 
     /// The lane that a source keeps from when it goes on without a table's changes until it has begun to copy the
@@ -190,6 +199,7 @@ impl Resume {
             common.set(lane.clone(), self.position(lane).cloned());
         }
         common.finished = self.is_finished();
+        common.letters = self.held.iter().map(|held| held.letters).min().unwrap_or_default();
         common
     }
 

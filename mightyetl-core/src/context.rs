@@ -1,16 +1,20 @@
 //! What sources and targets know about the pipeline that they are in.
 
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::{Notify, watch};
 
+use crate::dead_letters::{Ledger, blame};
 use crate::descriptor::{duration, positive};
-use crate::{Batch, Catalog, Status};
+use crate::{Batch, Catalog, Change, Error, Result, Sequel, Status, Transform};
 
 /// The bounds on a pipeline's batches, memory and patience.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Limits {
@@ -27,16 +31,20 @@ pub struct Limits {
     /// How long a target may put off a commit while a backlog lasts. Without one it commits at once.
     /// Default: 500 ms.
     #[serde(deserialize_with = "duration")]
+    #[schemars(with = "String")]
     pub commit_interval: Duration,
     /// The longest pause between attempts after transient errors. Default: 5 s.
     #[serde(deserialize_with = "duration")]
+    #[schemars(with = "String")]
     pub max_backoff: Duration,
     /// How long transient errors are retried before the pipeline has opened once, since a wrong address looks like
     /// one. Afterwards they are retried for ever. Default: 5 s.
     #[serde(deserialize_with = "duration")]
+    #[schemars(with = "String")]
     pub startup_patience: Duration,
     /// How long the targets get to commit after a stop. Default: 30 s.
     #[serde(deserialize_with = "duration")]
+    #[schemars(with = "String")]
     pub stop_timeout: Duration,
 }
 
@@ -68,9 +76,19 @@ pub struct Context {
     name: Arc<str>,
     pub(crate) limits: Limits,
     pub(crate) catalog: Arc<Catalog>,
+    reshaped: Option<Arc<Catalog>>,
     pub(crate) status: watch::Sender<Status>,
     /// Whether the targets may get other tables than the catalog lists.
     pub(crate) has_steps: bool,
+    pub(crate) is_preview: bool,
+    pub(crate) epoch: Arc<AtomicU64>,
+    pub(crate) state_folder: PathBuf,
+    /// `None` if a rejected record stops the run.
+    pub(crate) letters: Option<Arc<Ledger>>,
+    /// The name of the target that it was given to.
+    pub(crate) target: Arc<str>,
+    pub(crate) retry: bool,
+    pub(crate) seeks_culprit: bool,
     nudges: Arc<Notify>,
 }
 
@@ -82,8 +100,16 @@ impl Context {
             name: name.into(),
             limits: Limits::default(),
             catalog: Arc::default(),
+            reshaped: None,
             status,
             has_steps: false,
+            is_preview: false,
+            epoch: Arc::default(),
+            state_folder: PathBuf::from(".mightyetl").join(name),
+            letters: None,
+            target: "".into(),
+            retry: false,
+            seeks_culprit: false,
             nudges: Arc::default(),
         }
     }
@@ -98,14 +124,39 @@ impl Context {
         &self.limits
     }
 
-    /// What the source said of itself when it opened. Changes may still come from other tables.
+    /// What the source said of itself when it opened, with its tables [as the steps leave them](Transform::reshape).
+    /// Changes may still come from other tables.
     pub fn catalog(&self) -> &Catalog {
+        self.reshaped.as_ref().unwrap_or(&self.catalog)
+    }
+
+    /// The [catalog](Self::catalog) with the tables as the source has them.
+    pub fn source_catalog(&self) -> &Catalog {
         &self.catalog
+    }
+
+    /// Takes the source's catalog through the steps, and lists what they find wrong.
+    pub(crate) fn reshape(&mut self, steps: &[Arc<dyn Transform>]) -> Vec<crate::Error> {
+        let (reshaped, problems) = crate::steps::reshape(&self.catalog, steps);
+        self.reshaped = Some(Arc::new(reshaped));
+        problems
     }
 
     /// Whether the pipeline has steps, so that targets may get other tables and rows than the source has.
     pub fn has_steps(&self) -> bool {
         self.has_steps
+    }
+
+    /// Whether the run is a [preview](crate::Pipeline::preview). A source then changes nothing and holds up no other
+    /// run. One that would follow a log reads only the rows that are there, and says that it is finite.
+    pub fn is_preview(&self) -> bool {
+        self.is_preview
+    }
+
+    /// How often the pipeline was told to [start again](crate::Pipeline::again), after which offsets are used anew.
+    /// It is known once every target has opened.
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(Ordering::Relaxed)
     }
 
     /// Asks the source to say how far it has got, even if it has no change to send, as someone is waiting for that.
@@ -116,6 +167,56 @@ impl Context {
     /// Resolves after a [`nudge`](Self::nudge).
     pub async fn nudged(&self) {
         self.nudges.notified().await;
+    }
+
+    /// Says that this target cannot take a change, and has left it out. Returns the error, with the record's place, if
+    /// the pipeline stops at such records. Otherwise the record is a dead letter, durable before the next commit begins.
+    pub fn reject(&self, change: Change<'_>, error: Error) -> Result<()> {
+        self.refuse(change, error, false)
+    }
+
+    /// [Rejects](Self::reject) a change, for a target that will ask for the [`sequel`](Self::sequel) of every later
+    /// change that it already has. Otherwise a later update of the row is taken to have missed, and is retried too.
+    pub fn reject_in_order(&self, change: Change<'_>, error: Error) -> Result<()> {
+        self.refuse(change, error, true)
+    }
+
+    /// What to do with a change that comes after a [rejected](Self::reject_in_order) one. It may be asked again.
+    pub fn sequel(&self, change: Change<'_>) -> Result<Sequel> {
+        self.letters.as_ref().map_or(Ok(Sequel::Write), |letters| letters.follow(&self.target, change))
+    }
+
+    /// Makes the dead letters durable. A target that keeps its own checkpoint, and may reject changes during
+    /// [`commit`](crate::Target::commit), awaits this before it stores the checkpoint.
+    pub async fn save_rejected(&self) -> Result<()> {
+        match &self.letters {
+            Some(letters) => letters.save(self).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Whether a rejected record becomes a dead letter, and the run goes on.
+    pub fn keeps_letters(&self) -> bool {
+        self.letters.is_some()
+    }
+
+    /// Whether a target has to find out which record it cannot take, even if it writes more slowly for that.
+    pub fn seeks_culprits(&self) -> bool {
+        self.seeks_culprit || self.keeps_letters()
+    }
+
+    /// Whether this is a [retry](crate::Pipeline::retry). A target then gets only dead letters, even if it has finished,
+    /// and one commit of the checkpoint that it holds.
+    pub fn is_retry(&self) -> bool {
+        self.retry
+    }
+
+    fn refuse(&self, change: Change<'_>, error: Error, in_order: bool) -> Result<()> {
+        match &self.letters {
+            _ if error.is_transient() => Err(error),
+            Some(letters) if change.op().is_record() => letters.reject(&self.target, change, &error, in_order),
+            _ => Err(blame(error, format!("target {}", self.target).trim_end(), change, &self.catalog)),
+        }
     }
 
     /// Updates the pipeline's status.

@@ -11,7 +11,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// It may pass: the pipeline backs off, reopens its ends and replays.
     Transient,
-    /// One record cannot be handled. The pipeline stops before its checkpoint passes that record.
+    /// One record cannot be handled. The pipeline stops before its checkpoint passes that record, or keeps it as a
+    /// [dead letter](crate::Pipeline::dead_letters).
     Record,
     /// A descriptor or an option is wrong, whatever the servers say.
     Config,
@@ -19,7 +20,7 @@ pub enum ErrorKind {
     Fatal,
 }
 
-/// A cause, where it happened and how to put it right. It never holds secrets or row values.
+/// A cause, where it happened and how to put it right. It never holds secrets, nor row values besides a key.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(Box<Details>);
@@ -33,6 +34,8 @@ struct Details {
     column: Option<String>,
     position: Option<String>,
     needs_copy: bool,
+    step: Option<(usize, &'static str)>,
+    needs_culprit: bool,
 }
 
 impl Error {
@@ -47,6 +50,8 @@ impl Error {
             column: None,
             position: None,
             needs_copy: false,
+            step: None,
+            needs_culprit: false,
         }))
     }
 
@@ -80,6 +85,27 @@ impl Error {
 
     pub(crate) fn table_to_copy(&self) -> Option<&str> {
         self.table().filter(|_| self.0.needs_copy)
+    }
+
+    /// A target's word that one of many records caused it. Before it stops, the pipeline replays them once and has the
+    /// target [look for that record](crate::Context::seeks_culprits).
+    pub fn of_some_record(mut self) -> Self {
+        self.0.needs_culprit = true;
+        self
+    }
+
+    pub(crate) fn needs_culprit(&self) -> bool {
+        self.0.needs_culprit
+    }
+
+    /// Says which of several fused steps it is from, by its place among them and its name.
+    pub(crate) fn by_step(mut self, step: (usize, &'static str)) -> Self {
+        self.0.step = Some(step);
+        self
+    }
+
+    pub(crate) fn step(&self) -> Option<(usize, &'static str)> {
+        self.0.step
     }
 
     /// Says what to do about it.

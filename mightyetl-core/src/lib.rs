@@ -8,18 +8,22 @@ mod batch;
 mod change;
 mod checkpoint;
 mod context;
+mod dead_letters;
 mod descriptor;
 mod engine;
 mod error;
+mod existing_rows;
 mod handle;
 mod json;
+mod json_rows;
+pub mod lookup;
 mod pipeline;
 pub mod proof;
 pub mod replica;
 mod source;
 mod status;
 mod stdout;
-mod steps;
+pub mod steps;
 mod stream;
 pub mod structure;
 mod table;
@@ -29,6 +33,11 @@ mod transform;
 mod typed;
 pub mod value;
 
+/// Readers for `#[serde(deserialize_with = "...")]`, so that every config takes times and limits alike.
+pub mod config {
+    pub use crate::descriptor::{duration, positive};
+}
+
 /// The attribute that an implementation of [`Source`], [`Transform`] or [`Target`] needs.
 pub use async_trait::async_trait;
 
@@ -36,17 +45,22 @@ pub use batch::{Batch, Draft, Iter};
 pub use change::{Cell, Change, Op, Row, Transaction};
 pub use checkpoint::{Checkpoint, Lane, Offset, Position, Resume};
 pub use context::{Context, Limits};
+pub use dead_letters::{DeadLetters, LetterFile, LetterStore, Retried, Sequel};
 pub use descriptor::files;
-pub use descriptor::{ConfigKeys, Registry};
+pub use descriptor::{Registry, RelativePath, Schemaless};
 pub use engine::Feed;
 pub use error::{Error, ErrorKind, Result};
+pub use existing_rows::ExistingRows;
 pub use handle::Handle;
+pub use json::JsonChanges;
+pub use json_rows::JsonRows;
+pub use lookup::{Found, Lookup, LookupOptions, LookupStep};
 pub use pipeline::{Outcome, Pipeline};
 pub use replica::Replica;
 pub use source::{Catalog, Source};
 pub use status::{CopyProgress, LogStatus, Phase, Status};
 pub use stdout::Stdout;
-pub use steps::{Outbox, Rules};
+pub use steps::{Outbox, Part, Rules, Template};
 pub use stream::{Deliveries, Delivery};
 pub use table::{Column, Table, TableName, Type};
 pub use target::{Durable, Holds, Target, for_each, for_each_batch};

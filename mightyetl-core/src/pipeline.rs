@@ -1,13 +1,16 @@
 //! Putting a pipeline together, running it and looking after it.
 
+mod preview;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio::sync::watch;
 
+use crate::dead_letters::{Ledger, Nowhere};
 use crate::engine::{Engine, Outlet};
 use crate::proof::{self, Cutover, Verification};
-use crate::{Context, Error, Handle, Limits, LogStatus, Result, Resume, Source, Target, Transform};
+use crate::{Context, DeadLetters, Retried, Error, Handle, Limits, LogStatus, Result, Resume, Source, Target, Transform};
 
 /// How a run ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,13 +29,14 @@ pub enum Outcome {
 /// One source, any number of steps, and targets that each get every change.
 #[must_use = "a pipeline does nothing until it is run"]
 pub struct Pipeline {
-    context: Context,
+    pub(crate) context: Context,
     source: Box<dyn Source>,
     transforms: Vec<Arc<dyn Transform>>,
     outlets: Vec<Outlet>,
     state: PathBuf,
     until_caught_up: bool,
     again: bool,
+    dead_letters: Option<DeadLetters>,
 }
 
 impl Pipeline {
@@ -50,6 +54,7 @@ impl Pipeline {
             state: ".mightyetl".into(),
             until_caught_up: false,
             again: false,
+            dead_letters: None,
         }
     }
 
@@ -59,7 +64,7 @@ impl Pipeline {
     }
 
     pub(crate) fn transform_boxed(mut self, step: Box<dyn Transform>) -> Self {
-        self.transforms.push(step.into());
+        crate::steps::append(&mut self.transforms, step);
         self.context.has_steps = true;
         self
     }
@@ -85,7 +90,20 @@ impl Pipeline {
         self.state = folder.into();
         let folder = self.state_folder();
         self.outlets.iter_mut().for_each(|outlet| outlet.state_path = checkpoint_path(&folder, &outlet.name));
+        self.context.state_folder = folder;
         self
+    }
+
+    /// Keeps each record that the source, a step or a target rejects as a dead letter, and goes on. By default such a
+    /// record stops the run.
+    pub fn dead_letters(mut self, dead_letters: DeadLetters) -> Self {
+        self.dead_letters = Some(dead_letters);
+        self
+    }
+
+    /// Where its [dead letters](Self::dead_letters) are, if it keeps any.
+    pub fn dead_letters_place(&self) -> Option<String> {
+        self.dead_letters.as_ref().map(|letters| letters.store.place(&self.context))
     }
 
     /// Changes some of the [`Limits`].
@@ -128,6 +146,12 @@ impl Pipeline {
         Handle::spawn(status, stop, async { engine?.run().await })
     }
 
+    /// Takes the [dead letters](Self::dead_letters) through the steps again, to the targets that lack them. What still
+    /// fails stays, and no row replaces a newer one. It fails while the pipeline is running.
+    pub async fn retry(self) -> Result<Retried> {
+        Box::pin(self.into_engine(watch::Sender::new(false))?.retry_letters()).await
+    }
+
     /// Lists every problem that would stop a run, and changes nothing.
     pub async fn check(&self) -> Vec<Error> {
         if let Err(error) = self.validate() {
@@ -139,6 +163,7 @@ impl Pipeline {
             Ok(catalog) => context.catalog = Arc::new(catalog),
             Err(found) => problems = found,
         }
+        problems.extend(context.reshape(&self.transforms));
         for outlet in &self.outlets {
             problems.extend(outlet.target.check(&context).await);
         }
@@ -211,12 +236,20 @@ impl Pipeline {
         if self.context.limits.queue_bytes == 0 {
             return Err(Error::config("`queue_bytes` is 0, which would not bound the queue"));
         }
-        Ok(())
+        self.dead_letters.as_ref().map_or(Ok(()), DeadLetters::validate)
     }
 
-    fn into_engine(self, stop: watch::Sender<bool>) -> Result<Engine> {
+    fn into_engine(mut self, stop: watch::Sender<bool>) -> Result<Engine> {
         self.validate()?;
+        let limits = &mut self.context.limits;
+        limits.batch_rows = self.transforms.iter().filter_map(|step| step.batch_rows()).fold(limits.batch_rows, usize::min);
+        let letters = self.dead_letters.map(|letters| match self.context.is_preview {
+            true => DeadLetters { store: Box::new(Nowhere), ..letters },
+            false => letters,
+        });
+        self.context.letters = letters.map(|letters| Ledger::new(letters).into());
         Ok(Engine {
+            counts: Arc::default(),
             context: self.context,
             source: self.source,
             transforms: self.transforms.into(),

@@ -46,8 +46,20 @@ pub struct Status {
     pub phase: Phase,
     /// Whether all that the source held at the start is durable in every target.
     pub caught_up: bool,
-    /// Rows and row changes that the source has sent in this run, replays included.
+    /// Records that the source has sent in this run. A replay does not count again.
+    ///
+    /// Once a target has caught up, read + added = filtered + rejected + its refused + its written.
     pub rows_read: u64,
+    /// How many more rows the steps have made of those, beyond one each.
+    pub rows_added: u64,
+    /// Records of which the steps kept nothing.
+    pub rows_filtered: u64,
+    /// Records that the source or a step rejected, and that no target got.
+    pub rows_rejected: u64,
+    /// Rows and row changes that became dead letters for one target, by its name.
+    pub rows_refused: BTreeMap<String, u64>,
+    /// Dead letters that wait for a retry, from this run and earlier ones.
+    pub dead_letters: u64,
     /// Rows and row changes that each target has made durable in this run, by the target's name.
     pub rows_written: BTreeMap<String, u64>,
     /// Updates and deletes in this run that found no row in a target, by table. The target has drifted from the source.

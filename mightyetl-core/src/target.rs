@@ -5,7 +5,7 @@ use std::pin::Pin;
 use async_trait::async_trait;
 
 use crate::proof::TargetProof;
-use crate::{Batch, Change, Checkpoint, Context, Error, Result};
+use crate::{Batch, Change, Checkpoint, Context, Error, ErrorKind, Result};
 
 /// Where a target's position is kept.
 #[derive(Clone, Debug)]
@@ -56,6 +56,8 @@ pub trait Target: Send + Sync + 'static {
     async fn open(&mut self, pipeline: &Context) -> Result<Holds>;
 
     /// Takes a batch, which has only changes that it does not hold. `Ok` promises nothing until a commit.
+    ///
+    /// It hands a change that it can never take to [`Context::reject`], and goes on if that succeeds.
     async fn write(&mut self, batch: &Batch) -> Result<()>;
 
     /// Starts to make all writes so far durable, together with `at` if the target keeps its checkpoint.
@@ -78,6 +80,11 @@ pub trait Target: Send + Sync + 'static {
 
     /// Whether it may be told to commit inside a source transaction.
     fn splits_transactions(&self) -> bool {
+        false
+    }
+
+    /// Whether it rejects a row that [may be stale](crate::Transaction::may_be_stale) if it has one with that key.
+    fn guards_rows(&self) -> bool {
         false
     }
 
@@ -107,35 +114,41 @@ pub trait Target: Send + Sync + 'static {
 
 /// A target that calls `handle` with each change, at least once. A change is done with when the call returns.
 ///
-/// The call runs on the async runtime, so it should not block for long.
+/// The call runs on the async runtime, so it should not block for long. An [`Error::record`] rejects that one change.
 pub fn for_each(mut handle: impl FnMut(Change<'_>) -> Result<()> + Send + Sync + 'static) -> impl Target {
-    for_each_batch(move |batch| std::future::ready(batch.iter().try_for_each(&mut handle)))
+    Closure(None, move |batch: &Batch, pipeline: &Context| {
+        std::future::ready(batch.iter().try_for_each(|change| match handle(change) {
+            Err(error) if error.kind() == ErrorKind::Record => pipeline.reject(change, error),
+            handled => handled,
+        }))
+    })
 }
 
 /// A target that awaits `handle` with each batch, at least once. A batch is done with when the future succeeds.
 ///
 /// The future cannot borrow the batch: take from it what you need first, or clone it.
-pub fn for_each_batch<F>(handle: impl FnMut(&Batch) -> F + Send + Sync + 'static) -> impl Target
+pub fn for_each_batch<F>(mut handle: impl FnMut(&Batch) -> F + Send + Sync + 'static) -> impl Target
 where
     F: Future<Output = Result<()>> + Send,
 {
-    Closure(handle)
+    Closure(None, move |batch: &Batch, _: &Context| handle(batch))
 }
 
-struct Closure<H>(H);
+struct Closure<H>(Option<Context>, H);
 
 #[async_trait]
 impl<H, F> Target for Closure<H>
 where
-    H: FnMut(&Batch) -> F + Send + Sync + 'static,
+    H: FnMut(&Batch, &Context) -> F + Send + Sync + 'static,
     F: Future<Output = Result<()>> + Send,
 {
-    async fn open(&mut self, _: &Context) -> Result<Holds> {
+    async fn open(&mut self, pipeline: &Context) -> Result<Holds> {
+        self.0 = Some(pipeline.clone());
         Ok(Holds::StateFolder)
     }
 
     async fn write(&mut self, batch: &Batch) -> Result<()> {
-        (self.0)(batch).await
+        (self.1)(batch, self.0.as_ref().ok_or_else(|| Error::fatal("the target is not open"))?).await
     }
 
     async fn commit(&mut self, _: &Checkpoint) -> Result<Durable> {

@@ -11,4 +11,4 @@ mod producer;
 mod target;
 
 pub use format::{Decimals, Format};
-pub use target::{Delivery, KafkaTarget};
+pub use target::{Delivery, KafkaLetters, KafkaTarget};

@@ -1,14 +1,18 @@
 //! The commands, and how they end.
 
 mod console;
+mod init;
+mod preview;
 mod progress;
 mod proof;
+mod retry;
 mod run;
 #[cfg(feature = "server")]
 mod serve;
 mod status;
 mod status_file;
 
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -19,11 +23,25 @@ use self::console::{Console, print};
 
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
+const REJECTS: u8 = 3;
+
+/// How a command ends that did not fail.
+enum Ending {
+    Done,
+    /// Dead letters are waiting.
+    WithRejects,
+}
 
 /// Change data capture and ETL, as a descriptor file describes it.
 #[derive(Parser)]
 #[command(name = "mightyetl", version, after_help = AFTER_HELP)]
 enum Command {
+    /// Write a commented descriptor to start from
+    Init {
+        /// Where to write it. An existing file is left as it is
+        #[arg(default_value = "pipeline.yaml")]
+        file: PathBuf,
+    },
     /// Run the pipeline, or resume it
     Run {
         #[command(flatten)]
@@ -34,6 +52,9 @@ enum Command {
         /// Discard the checkpoints and start over
         #[arg(long)]
         again: bool,
+        /// Print the first N rows that come out of the steps, and write nothing
+        #[arg(long, value_name = "N", conflicts_with_all = ["again", "until_caught_up"])]
+        preview: Option<NonZeroUsize>,
     },
     /// List every problem with the file and the servers, and change nothing
     Check(Descriptor),
@@ -62,8 +83,12 @@ enum Command {
     },
     /// Once writes have stopped: drain, set sequences, add constraints, verify, and say whether to switch
     Cutover(Descriptor),
+    /// Run the dead letters again, to the targets that lack them
+    Retry(Descriptor),
     /// Remove the slot, publication and checkpoints that the pipeline made, and no data
     Drop(Descriptor),
+    /// Print the JSON Schema of descriptors, for editors
+    Schema,
     /// Run the HTTP service, as the environment and .env set it up
     #[cfg(feature = "server")]
     Serve {
@@ -76,7 +101,7 @@ enum Command {
     },
 }
 
-const AFTER_HELP: &str = "Exit status: 0 done, 1 failed or differences found, 2 bad usage or descriptor.
+const AFTER_HELP: &str = "Exit status: 0 done, 1 failed or differences found, 2 bad usage or descriptor, 3 done with rejected records.
 Logs go to standard error. MIGHTYETL_LOG sets their level: off, error, warn, info, debug or trace.";
 
 #[derive(Args)]
@@ -94,21 +119,29 @@ impl Command {
             | Self::Copy { descriptor, .. }
             | Self::Verify { descriptor, .. }
             | Self::Cutover(descriptor)
+            | Self::Retry(descriptor)
             | Self::Drop(descriptor) => &descriptor.file,
-            // It has no descriptor for messages to name.
+            Self::Init { file } => file,
+            // These have no descriptor for messages to name.
+            Self::Schema => Path::new("FILE"),
             #[cfg(feature = "server")]
             Self::Serve { .. } => Path::new("FILE"),
         }
     }
 
-    async fn execute(&self, console: &Console) -> Result<(), Vec<Error>> {
+    async fn execute(&self, console: &Console) -> Result<Ending, Vec<Error>> {
         console.install_logger().map_err(|error| vec![error])?;
         let load = || registry().load(self.file()).map_err(|error| vec![error]);
         let done = match self {
+            Self::Init { file } => init::init(file, console),
+            Self::Schema => print(format_args!("{:#}", registry().schema())),
+            Self::Run { preview: Some(rows), .. } => preview::preview(load()?, rows.get(), console).await,
             Self::Run { until_caught_up, again, .. } => {
                 let pipeline = if *again { load()?.again() } else { load()? };
-                run::run(if *until_caught_up { pipeline.until_caught_up() } else { pipeline }, console).await
+                let pipeline = if *until_caught_up { pipeline.until_caught_up() } else { pipeline };
+                return run::run(pipeline, console).await.map_err(|error| vec![error]);
             }
+            Self::Retry(_) => return retry::retry(load()?, console).await.map_err(|error| vec![error]),
             Self::Check(_) => match registry().check(self.file()).await {
                 problems if problems.is_empty() => print(format_args!("{}: no problems", self.file().display())),
                 problems => return Err(problems),
@@ -125,7 +158,7 @@ impl Command {
             #[cfg(feature = "server")]
             Self::Serve { listen, config } => serve::serve(listen, config.as_deref()).await,
         };
-        done.map_err(|error| vec![error])
+        done.map(|()| Ending::Done).map_err(|error| vec![error])
     }
 }
 
@@ -147,7 +180,11 @@ pub fn main() -> ExitCode {
         }
         Err(error) => Err(vec![Error::fatal(format!("cannot start threads: {error}"))]),
     };
-    let Err(errors) = done else { return ExitCode::SUCCESS };
+    let errors = match done {
+        Ok(Ending::Done) => return ExitCode::SUCCESS,
+        Ok(Ending::WithRejects) => return ExitCode::from(REJECTS),
+        Err(errors) => errors,
+    };
     errors.iter().for_each(|error| console.say(format_args!("error: {error}")));
     if errors.len() > 1 {
         console.say(format_args!("{} problems", errors.len()));

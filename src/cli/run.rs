@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use futures_util::{Stream, StreamExt, stream};
+use indicatif::HumanCount;
 use mightyetl::{Error, Handle, Outcome, Phase, Pipeline, Result};
 
+use super::Ending;
 use super::console::{Console, time};
 use super::progress::Bars;
 use super::status::rows;
@@ -15,10 +17,11 @@ use super::status_file::Publisher;
 const REDRAW_EVERY: Duration = Duration::from_millis(100);
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 
-pub async fn run(pipeline: Pipeline, console: &Console) -> Result<()> {
+pub async fn run(pipeline: Pipeline, console: &Console) -> Result<Ending> {
     let mut signals = std::pin::pin!(signals()?);
     let (name, started) = (pipeline.name().to_owned(), Instant::now());
     let (publisher, bars) = (Publisher::new(pipeline.state_folder()), Bars::new(console.bars.clone()));
+    let place = pipeline.dead_letters_place().unwrap_or_default();
     let handle = pipeline.spawn();
     // A thread, so that a slow disk or terminal holds up neither the pipeline nor a signal.
     let (running, ended) = mpsc::channel();
@@ -44,18 +47,24 @@ pub async fn run(pipeline: Pipeline, console: &Console) -> Result<()> {
     drop(running);
     _ = watcher.join();
 
-    let ending = match outcome? {
-        Outcome::AlreadyFinished => {
-            console.say(format_args!("{name} has already finished; `mightyetl run FILE --again` runs it anew"));
-            return Ok(());
-        }
-        Outcome::Finished => "finished",
-        Outcome::CaughtUp => "caught up",
-        _ => "stopped",
+    let (outcome, status) = (outcome?, handle.status());
+    let ending = match outcome {
+        Outcome::AlreadyFinished => None,
+        Outcome::Finished => Some("finished"),
+        Outcome::CaughtUp => Some("caught up"),
+        _ => Some("stopped"),
     };
     let took = time(started.elapsed().as_secs_f64());
-    console.say(format_args!("{name} {ending} after {took}; rows: {}", rows(&handle.status())));
-    Ok(())
+    match ending {
+        Some(ending) => console.say(format_args!("{name} {ending} after {took}; rows: {}", rows(&status))),
+        None => console.say(format_args!("{name} has already finished; `mightyetl run FILE --again` runs it anew")),
+    }
+    if status.dead_letters == 0 {
+        return Ok(Ending::Done);
+    }
+    let waiting = HumanCount(status.dead_letters);
+    console.say(format_args!("dead letters: {waiting} in {place}; `mightyetl retry FILE` runs them again"));
+    Ok(if outcome == Outcome::Stopped { Ending::Done } else { Ending::WithRejects })
 }
 
 /// Shows and publishes the status until `ended` disconnects, and once more then.

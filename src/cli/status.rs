@@ -83,6 +83,9 @@ impl View<'_> {
         if self.process.is_some() {
             lines.push(("rows", rows(status)));
         }
+        if status.dead_letters > 0 {
+            lines.push(("dead letters", format!("{} waiting", HumanCount(status.dead_letters))));
+        }
         let drift = |(table, &rows)| ("drift", format!("{table}: {} changes found no row", HumanCount(rows)));
         lines.extend(status.rows_missing.iter().map(drift));
         let copies = progress::lines(&status.copies);
@@ -96,11 +99,18 @@ impl View<'_> {
     }
 }
 
-/// `5 read, 5 written to kafka`.
+/// `7 read, 1 filtered, 1 rejected, 5 written to kafka`. What did not happen is left out.
 pub fn rows(status: &Status) -> String {
-    let written =
-        status.rows_written.iter().map(|(target, &rows)| format!(", {} written to {target}", HumanCount(rows)));
-    format!("{} read{}", HumanCount(status.rows_read), written.collect::<String>())
+    let count = |rows: u64, fate: &str| (rows > 0).then(|| format!(", {} {fate}", HumanCount(rows)));
+    let mut text = format!("{} read", HumanCount(status.rows_read));
+    text.extend(count(status.rows_added, "added"));
+    text.extend(count(status.rows_filtered, "filtered"));
+    text.extend(count(status.rows_rejected, "rejected"));
+    for (target, &rows) in &status.rows_written {
+        text += &format!(", {} written to {target}", HumanCount(rows));
+        text.extend(status.rows_refused.get(target).and_then(|&rows| count(rows, &format!("rejected by {target}"))));
+    }
+    text
 }
 
 fn log_lines(log: &LogStatus) -> [(&'static str, String); 3] {

@@ -110,6 +110,14 @@ pub fn read(folder: &Path) -> Result<Option<(Process, Report)>> {
     Ok(Some((process, report)))
 }
 
+/// Corrects the report of a run that has ended, if there is one.
+pub fn amend(folder: PathBuf, change: impl FnOnce(&mut Status)) {
+    if let Ok(Some((Process::Ended | Process::Killed, Report { mut status, .. }))) = read(&folder) {
+        change(&mut status);
+        Publisher::new(folder).publish(status);
+    }
+}
+
 /// Removes the report of a pipeline that is not running, and then its folder if that is empty.
 pub fn remove(folder: &Path) {
     if !is_locked(folder) {

@@ -2,8 +2,16 @@
 
 mod cli;
 mod consumer;
+#[cfg(feature = "full")]
+mod dead_letters;
 mod debezium;
+#[cfg(feature = "full")]
+mod ease;
+#[cfg(all(feature = "file", feature = "http", feature = "script", feature = "sql"))]
+mod declarative;
 mod exactly_once;
+#[cfg(feature = "file")]
+mod files;
 mod load;
 mod memory_replica;
 mod pgbench;
@@ -13,5 +21,6 @@ mod rules;
 #[cfg(feature = "server")]
 mod service;
 mod standby;
+mod steps;
 mod support;
 mod topics;

@@ -6,8 +6,10 @@
 mod config;
 mod env_file;
 pub mod files;
-mod keys;
+mod letters;
+mod path;
 mod problem;
+mod schema;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -19,27 +21,43 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::{self, DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
-pub use self::keys::ConfigKeys;
+pub use self::path::RelativePath;
+use self::path::Within;
 use self::problem::Problem;
+pub use self::schema::Schemaless;
 use self::tree::Node;
-use crate::{Error, Limits, Pipeline, Result, Source, Target, Transform};
+use crate::{Error, LetterStore, Limits, Pipeline, Result, Source, Target, Transform};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-type Types<T> = BTreeMap<String, Box<dyn Fn(&Node) -> Result<Box<T>, Problem> + Send + Sync>>;
+type Types<T> = BTreeMap<String, Kind<T>>;
+type Build<T> = dyn Fn(&Node) -> Result<Box<T>, Problem> + Send + Sync;
+
+/// A registered type: how to make one from its `config`, and what that may hold.
+struct Kind<T: ?Sized> {
+    build: Box<Build<T>>,
+    schema: fn(&mut SchemaGenerator) -> Schema,
+}
+
+impl<T: ?Sized> Kind<T> {
+    fn of<C: DeserializeOwned + JsonSchema>(build: impl Fn(C) -> Result<Box<T>> + Send + Sync + 'static) -> Self {
+        Self { build: Box::new(move |config| config.build(&build)), schema: C::json_schema }
+    }
+}
 
 /// The `type`s that a descriptor may name. One name can be a source, a step and a target.
 ///
-/// Each is registered with a function from its `config`, as any serde type, to the thing itself. Registering a name
-/// again replaces it.
+/// Each is registered with a function from its `config`, a serde type, to the thing itself. That type derives
+/// `schemars::JsonSchema` or is wrapped in [`Schemaless`]. Registering a name again replaces it.
 ///
 /// ```no_run
 /// use mightyetl_core::{Registry, filter};
 ///
-/// #[derive(serde::Deserialize)]
+/// #[derive(serde::Deserialize, schemars::JsonSchema)]
 /// struct Only {
 ///     table: String,
 /// }
@@ -54,7 +72,9 @@ pub struct Registry {
     sources: Types<dyn Source>,
     steps: Types<dyn Transform>,
     targets: Types<dyn Target>,
-    target_keys: BTreeMap<String, ConfigKeys>,
+    stores: Types<dyn LetterStore>,
+    /// The Cargo feature of each type that a build may lack.
+    features: BTreeMap<String, String>,
 }
 
 impl Registry {
@@ -64,39 +84,54 @@ impl Registry {
     }
 
     /// Adds a type for the first `extract` entry.
-    pub fn source<C: DeserializeOwned, S: Source>(
+    pub fn source<C: DeserializeOwned + JsonSchema, S: Source>(
         mut self,
         name: &str,
         build: impl Fn(C) -> Result<S> + Send + Sync + 'static,
     ) -> Self {
-        self.sources.insert(name.into(), Box::new(move |config| Ok(Box::new(config.build(&build)?))));
+        self.sources.insert(name.into(), Kind::<dyn Source>::of(move |config| Ok(Box::new(build(config)?))));
         self
     }
 
     /// Adds a type for the later `extract` entries.
-    pub fn step<C: DeserializeOwned, S: Transform>(
+    pub fn step<C: DeserializeOwned + JsonSchema, S: Transform>(
         mut self,
         name: &str,
         build: impl Fn(C) -> Result<S> + Send + Sync + 'static,
     ) -> Self {
-        self.steps.insert(name.into(), Box::new(move |config| Ok(Box::new(config.build(&build)?))));
+        self.steps.insert(name.into(), Kind::<dyn Transform>::of(move |config| Ok(Box::new(build(config)?))));
         self
     }
 
     /// Adds a type for `consume` entries.
-    pub fn target<C: DeserializeOwned, T: Target>(
+    pub fn target<C: DeserializeOwned + JsonSchema, T: Target>(
         mut self,
         name: &str,
         build: impl Fn(C) -> Result<T> + Send + Sync + 'static,
     ) -> Self {
-        self.targets.insert(name.into(), Box::new(move |config| Ok(Box::new(config.build(&build)?))));
-        self.target_keys.insert(name.into(), ConfigKeys::of::<C>());
+        self.targets.insert(name.into(), Kind::<dyn Target>::of(move |config| Ok(Box::new(build(config)?))));
         self
     }
 
-    /// The types for `consume` entries in the order of their names, each with the keys of its `config`.
-    pub fn targets(&self) -> impl Iterator<Item = (&str, &ConfigKeys)> {
-        self.target_keys.iter().map(|(name, keys)| (name.as_str(), keys))
+    /// Adds a type for `dead_letters`.
+    pub fn letter_store<C: DeserializeOwned + JsonSchema, S: LetterStore>(
+        mut self,
+        name: &str,
+        build: impl Fn(C) -> Result<S> + Send + Sync + 'static,
+    ) -> Self {
+        self.stores.insert(name.into(), Kind::<dyn LetterStore>::of(move |config| Ok(Box::new(build(config)?))));
+        self
+    }
+
+    /// Notes the Cargo feature that brings a type, so that a build without it can say so.
+    pub fn feature(mut self, name: &str, feature: &str) -> Self {
+        self.features.insert(name.into(), feature.into());
+        self
+    }
+
+    /// The types for `consume` entries in the order of their names, each with the JSON Schema of its `config`.
+    pub fn targets(&self) -> impl Iterator<Item = (&str, serde_json::Value)> {
+        self.targets.iter().map(|(name, kind)| (name.as_str(), (kind.schema)(&mut schema::generator()).into()))
     }
 
     /// Reads a descriptor, and connects to nothing. An error is the first problem in it, with its file and line.
@@ -118,6 +153,7 @@ impl Registry {
     }
 
     fn assemble(&self, root: &Node, path: &Path) -> Result<Pipeline, Vec<Problem>> {
+        let _paths = Within::folder(path.parent().unwrap_or(path));
         let outline: Outline = root.read().map_err(|problem| vec![problem])?;
         let mut problems = Vec::new();
         for (key, count, needed) in
@@ -130,10 +166,12 @@ impl Registry {
         }
         let (extract, consume) = (root.get("extract"), root.get("consume"));
         let mut extract = extract.items().iter();
-        let source = extract.next().and_then(|entry| build(&self.sources, "source", entry, &mut problems));
-        let steps: Vec<_> = extract.filter_map(|entry| build(&self.steps, "step", entry, &mut problems)).collect();
-        let targets = consume.items().iter().filter_map(|entry| build(&self.targets, "target", entry, &mut problems));
+        let source = extract.next().and_then(|entry| self.build(&self.sources, "source", entry, &mut problems));
+        let steps: Vec<_> = extract.filter_map(|entry| self.build(&self.steps, "step", entry, &mut problems)).collect();
+        let targets =
+            consume.items().iter().filter_map(|entry| self.build(&self.targets, "target", entry, &mut problems));
         let targets: Vec<_> = targets.collect();
+        let letters = self.dead_letters(&outline, root, &mut problems);
         let Some(source) = source.filter(|_| problems.is_empty()) else { return Err(problems) };
 
         let name = outline.name.unwrap_or_else(|| name_from(path));
@@ -143,18 +181,70 @@ impl Registry {
             .limits(|limits| *limits = outline.limits);
         let pipeline = steps.into_iter().fold(pipeline, Pipeline::transform_boxed);
         let pipeline = targets.into_iter().fold(pipeline, Pipeline::to_boxed);
+        let pipeline = letters.into_iter().fold(pipeline, Pipeline::dead_letters);
         pipeline.validate().map_err(|error| vec![Problem::from(error).or_at(root.get("name").place)])?;
         Ok(pipeline)
+    }
+
+    fn build<T: ?Sized>(
+        &self,
+        types: &Types<T>,
+        role: &str,
+        entry: &Node,
+        problems: &mut Vec<Problem>,
+    ) -> Option<Box<T>> {
+        let built = entry.read().and_then(|Entry { r#type: name, .. }| match types.get(&name) {
+            Some(kind) => (kind.build)(&entry.get("config")),
+            None => {
+                let known: Vec<_> = types.keys().map(String::as_str).collect();
+                let given = entry.get("type");
+                let unknown = || Problem::unknown(&format!("{role} type"), &name, given.is_literal(), &known);
+                Err(self.elsewhere(&name, role, &known).unwrap_or_else(unknown).or_at(given.place))
+            }
+        });
+        built.map_err(|problem| problems.push(problem)).ok()
+    }
+
+    /// Explains a type that is spelt right, but belongs in another place or another build.
+    fn elsewhere(&self, name: &str, role: &str, known: &[&str]) -> Option<Problem> {
+        let places = [
+            (self.sources.contains_key(name), "first in `extract`"),
+            (self.steps.contains_key(name), "after the source in `extract`"),
+            (self.targets.contains_key(name), "in `consume`"),
+        ];
+        match places.iter().find(|(is_there, _)| *is_there) {
+            Some((_, place)) => Some(Problem::new(
+                format!("`{name}` cannot be a {role}"),
+                format!("put it {place}, or use one of `{}`", known.join("`, `")),
+            )),
+            None => self.features.get(name).map(|feature| {
+                let remedy = format!("build mightyetl with the Cargo feature `{feature}`");
+                Problem::new(format!("this build does not have the type `{name}`"), remedy)
+            }),
+        }
     }
 }
 
 /// A descriptor without its entries, which only their types can read.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Outline {
+    /// The JSON Schema, for editors.
+    #[serde(rename = "$schema")]
+    _schema: Option<String>,
+    /// Names the slot, the publication and the checkpoints. Default: the file's stem.
     name: Option<String>,
+    /// The folder for the status and for checkpoints that a target cannot hold. Default: `.mightyetl`.
     state: Option<PathBuf>,
-    extract: Vec<IgnoredAny>,
-    consume: Vec<IgnoredAny>,
+    /// The source, and then any steps in order.
+    extract: Vec<Schemaless<IgnoredAny>>,
+    /// The targets. Each gets every change, in parallel.
+    consume: Vec<Schemaless<IgnoredAny>>,
+    /// What a record does that the source, a step or a target rejects. Default: `stop`.
+    #[serde(default)]
+    on_error: letters::OnError,
+    /// Where dead letters are kept, and how many a run puts up with.
+    dead_letters: Option<letters::Keeping>,
+    /// Bounds on batches, memory and retries.
     #[serde(default)]
     limits: Limits,
 }
@@ -164,18 +254,6 @@ struct Entry {
     r#type: String,
     #[serde(default, rename = "config")]
     _config: IgnoredAny,
-}
-
-fn build<T: ?Sized>(types: &Types<T>, role: &str, entry: &Node, problems: &mut Vec<Problem>) -> Option<Box<T>> {
-    let built = entry.read().and_then(|Entry { r#type: name, .. }| match types.get(&name) {
-        Some(build) => build(&entry.get("config")),
-        None => {
-            let known: Vec<_> = types.keys().map(String::as_str).collect();
-            let given = entry.get("type");
-            Err(Problem::unknown(&format!("{role} type"), &name, given.is_literal(), &known).or_at(given.place))
-        }
-    });
-    built.map_err(|problem| problems.push(problem)).ok()
 }
 
 /// Parses a file and fills in its variables.
@@ -216,14 +294,14 @@ fn name_from(path: &Path) -> String {
 }
 
 /// Reads a limit that is a span of time. The bound keeps deadlines from overflowing the clock.
-pub(crate) fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let parsed = humantime::parse_duration(&String::deserialize(deserializer)?).ok();
     (parsed.filter(|&duration| duration <= Duration::from_hours(365 * 24)))
         .ok_or_else(|| de::Error::custom("expected a time with a unit, such as 500ms, 5s or 2min, of at most 365d"))
 }
 
 /// Reads a limit that cannot be zero.
-pub(crate) fn positive<'de, D: Deserializer<'de>, T>(deserializer: D) -> Result<T, D::Error>
+pub fn positive<'de, D: Deserializer<'de>, T>(deserializer: D) -> Result<T, D::Error>
 where
     T: Deserialize<'de> + Default + PartialEq,
 {

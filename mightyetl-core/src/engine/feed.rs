@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
-use crate::{Batch, Context, Error, Phase, Result, Resume, Status, Transform, transform};
+use super::{Counts, steps};
+use crate::{Batch, Context, Error, Phase, Result, Resume, Status, Transform};
 
 /// What a target's writer takes from its queue.
 #[derive(Clone)]
@@ -21,6 +22,10 @@ pub(super) enum Item {
 pub(super) struct Queues {
     pub(super) senders: Vec<mpsc::UnboundedSender<Item>>,
     pub(super) barriers: u64,
+    /// The number of the latest batch.
+    pub(super) batches: u64,
+    /// How many records this attempt has sent.
+    pub(super) records: u64,
 }
 
 /// Barriers that the writers have made durable, and the one that stands for having caught up.
@@ -28,6 +33,8 @@ pub(super) struct Queues {
 pub(super) struct Barriers {
     pub(super) passed: Vec<u64>,
     pub(super) caught_up: Option<u64>,
+    /// Whether the source wants the run to end there.
+    pub(super) ends_run: bool,
 }
 
 impl Barriers {
@@ -45,6 +52,9 @@ pub struct Feed {
     pub(super) queues: Arc<Mutex<Queues>>,
     pub(super) barriers: watch::Sender<Barriers>,
     pub(super) durable: watch::Sender<Resume>,
+    /// Where the attempt began.
+    pub(super) from: Arc<Resume>,
+    pub(super) counts: Arc<Counts>,
 }
 
 impl Feed {
@@ -58,21 +68,24 @@ impl Feed {
     /// Batches of one lane are sent one after the other. Those of different lanes may be sent at once.
     pub async fn send(&self, mut batch: Batch) -> Result<()> {
         batch.seal();
-        let rows = count_rows(&batch);
-        for step in self.transforms.iter() {
-            if !batch.is_empty() {
-                batch = transform::apply(step.as_ref(), batch).await?;
-            }
-        }
-        let share = (batch.size() + size_of::<Batch>()).min(self.context.limits.queue_bytes as usize);
+        let (last, rows) = (batch.last_offset(), count_rows(&batch) + batch.unparsed.len() as u64);
+        let (passed, traced) =
+            (steps::pass(batch, &self.transforms, &self.context).await?, self.context.keeps_letters());
+        let share = passed.size(traced).min(self.context.limits.queue_bytes as usize);
         let permit = self.room.clone().acquire_many_owned(share as u32).await.map_err(|_| ended())?;
-        self.enqueue(|_| Item::Batch(Arc::new((batch, permit))));
-        self.context.report(|status| {
-            status.rows_read += rows;
-            if rows > 0 {
-                leave_start(status);
-            }
+        self.counts.read(&passed, last, &self.from, &self.context);
+        self.enqueue(|queues| {
+            let read_before = queues.records;
+            (queues.batches, queues.records) = (queues.batches + 1, read_before + rows);
+            let batch = match traced {
+                true => passed.traced(|trace| (trace.number, trace.read_before) = (queues.batches, read_before)),
+                false => passed.batch,
+            };
+            Item::Batch(Arc::new((batch, permit)))
         });
+        if rows > 0 {
+            self.context.report(leave_start);
+        }
         Ok(())
     }
 
@@ -95,22 +108,30 @@ impl Feed {
         self.barriers.send_modify(|barriers| _ = barriers.caught_up.get_or_insert(barrier));
     }
 
+    /// Says that it has [caught up](Self::caught_up), and ends the run once that is durable. Unlike a source that has
+    /// finished, this one is run again the next time. It never resolves.
+    pub async fn end_run(&self) {
+        self.barriers.send_modify(|barriers| barriers.ends_run = true);
+        self.caught_up();
+        std::future::pending().await
+    }
+
     /// What the targets hold durably, as it changes. A source acknowledges no more than this.
     pub fn durable(&self) -> watch::Receiver<Resume> {
         self.durable.subscribe()
     }
 
     fn barrier(&self) -> u64 {
-        self.enqueue(|barriers| {
-            *barriers += 1;
-            Item::Barrier(*barriers)
+        self.enqueue(|queues| {
+            queues.barriers += 1;
+            Item::Barrier(queues.barriers)
         })
     }
 
     /// Queues an item for every writer, and returns the number of the latest barrier.
-    pub(super) fn enqueue(&self, item: impl FnOnce(&mut u64) -> Item) -> u64 {
+    pub(super) fn enqueue(&self, item: impl FnOnce(&mut Queues) -> Item) -> u64 {
         let mut queues = self.queues.lock().expect("nothing panics under this lock");
-        let item = item(&mut queues.barriers);
+        let item = item(&mut queues);
         for sender in &queues.senders {
             // A writer that is gone has failed, and the engine is about to end this attempt with its error.
             _ = sender.send(item.clone());

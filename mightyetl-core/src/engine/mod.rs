@@ -4,9 +4,12 @@
 //! from the least of those, and let each target skip what it has. A restart of the process takes the same path as a
 //! lost connection, so neither is a special case.
 
+mod counts;
 mod feed;
 mod outlet;
+mod retry;
 mod state;
+mod steps;
 mod writer;
 
 use std::sync::Arc;
@@ -17,10 +20,12 @@ use tokio::sync::{Mutex, Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
+use self::counts::Counts;
 pub use self::feed::Feed;
 use self::feed::{Barriers, Item, Queues};
 pub(crate) use self::outlet::Outlet;
-use crate::{Checkpoint, Context, Error, Outcome, Phase, Result, Resume, Source, Transform};
+pub(crate) use self::state::use_file;
+use crate::{Checkpoint, Context, Error, ErrorKind, Outcome, Phase, Result, Resume, Source, Transform};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
 
@@ -35,11 +40,12 @@ pub(crate) struct Engine {
     pub(crate) stop: watch::Sender<bool>,
     /// What the targets held when last heard. Empty until they have opened once.
     pub(crate) durable: watch::Sender<Resume>,
+    pub(crate) counts: Arc<Counts>,
 }
 
 impl Engine {
     pub(crate) async fn run(&mut self) -> Result<Outcome> {
-        let outcome = self.retry().await;
+        let outcome = self.persevere().await;
         self.context.report(|status| {
             status.phase = match &outcome {
                 Ok(Outcome::Finished | Outcome::AlreadyFinished) => {
@@ -56,25 +62,34 @@ impl Engine {
         outcome
     }
 
-    async fn retry(&mut self) -> Result<Outcome> {
+    async fn persevere(&mut self) -> Result<Outcome> {
         let (started, limits) = (Instant::now(), self.context.limits.clone());
         let mut backoff = FIRST_BACKOFF;
-        let mut was_standby = false;
+        let (mut was_standby, mut unblamed) = (false, None);
         loop {
             let attempted = Instant::now();
             let mut outcome = self.attempt().await;
             let durable = self.durable.borrow().clone();
-            self.source.close(&durable).await;
-            join_all(self.outlets.iter().map(|outlet| async { outlet.lock().await.close().await })).await;
+            self.close(&durable).await;
 
+            match (&outcome, unblamed.take()) {
+                (Err(error), _) if error.needs_culprit() && !self.context.seeks_culprits() => {
+                    (self.context.seeks_culprit, unblamed) = (true, Some(error.clone()));
+                    continue;
+                }
+                // The replay failed for a reason of its own, as it does if the source is a pipe.
+                (Err(error), Some(unblamed)) if error.kind() != ErrorKind::Record => return Err(unblamed),
+                _ => {}
+            }
             if let Err(error) = &outcome
                 && let Some(table) = error.table_to_copy()
-                && let Err(refusal) = self.source.copy_again(&self.context, table).await
+                && let Err(refusal) = self.source.copy_again(&self.context, &crate::steps::source_table(table, &self.transforms)).await
             {
                 outcome = Err(refusal.context(format!("{}, so {table} has to be copied again", error.cause())));
             }
             was_standby |= self.context.status.borrow().phase == Phase::Standby;
             let patient = was_standby || !durable.held.is_empty() || started.elapsed() < limits.startup_patience;
+            let patient = patient && !self.context.is_preview;
             let error = match outcome {
                 Err(error) if error.is_transient() && patient && !*self.stop.borrow() => error,
                 outcome => return outcome,
@@ -93,12 +108,21 @@ impl Engine {
         }
     }
 
+    async fn close(&mut self, durable: &Resume) {
+        self.source.close(durable).await;
+        join_all(self.outlets.iter().map(|outlet| async { outlet.lock().await.close().await })).await;
+        if let Some(letters) = &self.context.letters {
+            letters.close().await;
+        }
+    }
+
     async fn attempt(&mut self) -> Result<Outcome> {
         let stop = self.stop.clone();
         let from = tokio::select! {
             from = self.open() => from?,
             () = stopped(&stop) => return Ok(Outcome::Stopped),
         };
+        self.recover_letters(&from).await?;
         self.durable.send_replace(from.clone());
         if from.is_finished() {
             return Ok(Outcome::AlreadyFinished);
@@ -111,7 +135,7 @@ impl Engine {
             let mut barriers = feed.barriers.subscribe();
             _ = barriers.wait_for(|barriers| barriers.caught_up.is_some_and(|at| barriers.all_passed(at))).await;
             feed.context.report(|status| status.caught_up = true);
-            if !self.until_caught_up {
+            if !self.until_caught_up && !feed.barriers.borrow().ends_run {
                 std::future::pending::<()>().await;
             }
         };
@@ -138,19 +162,24 @@ impl Engine {
     /// Opens the source and then the targets: only the active instance may shut other writers out.
     async fn open(&mut self) -> Result<Resume> {
         self.context.catalog = Arc::new(self.source.open(&self.context).await?);
+        self.context.reshape(&self.transforms).into_iter().next().map_or(Ok(()), Err)?;
         let context = &self.context;
+        if let Some(letters) = &context.letters {
+            letters.open(context).await?;
+        }
         let kept = try_join_all(self.outlets.iter().map(|outlet| async { outlet.lock().await.open(context).await }));
         let kept = kept.await?;
         let is_lasting = self.is_lasting(&kept).await?;
 
         let source: Arc<str> = context.catalog.identity.as_str().into();
         let epoch = kept.iter().flatten().map(|held| held.epoch).max().unwrap_or(0) + u64::from(self.again);
+        context.epoch.store(epoch, std::sync::atomic::Ordering::Relaxed);
         let fresh = Arc::new(Checkpoint { source: source.clone(), epoch, ..Checkpoint::default() });
         let mut held = Vec::new();
         for (outlet, kept) in self.outlets.iter().zip(kept) {
             held.push(match kept {
                 Some(kept) if kept.epoch < epoch => {
-                    outlet.lock().await.reset(&fresh).await?;
+                    outlet.lock().await.reset(&fresh, None).await?;
                     Some(fresh.clone())
                 }
                 Some(kept) if kept.lanes.is_empty() && !kept.finished => Some(fresh.clone()),
@@ -176,6 +205,23 @@ impl Engine {
         }
     }
 
+    /// Brings the counts and the dead letters in line with what the targets turn out to hold.
+    async fn recover_letters(&self, from: &Resume) -> Result<()> {
+        let (context, mut names) = (&self.context, Vec::new());
+        for (index, (outlet, held)) in self.outlets.iter().zip(&from.held).enumerate() {
+            names.push(outlet.lock().await.name.clone());
+            self.counts.holds(index, &names[index], held, context);
+        }
+        let Some(letters) = &context.letters else { return Ok(()) };
+        letters.read(context).await?;
+        // A stream without a lasting position does not send its records again.
+        let is_replayed = from.lasting || context.catalog.finite;
+        for (name, held) in names.iter().zip(&from.held) {
+            letters.recover(name, if is_replayed { held.letters.batch } else { u64::MAX });
+        }
+        letters.save(context).await
+    }
+
     /// Whether any position outlives the process. The source would then resume, past rows that memory no longer has.
     async fn is_lasting(&self, kept: &[Option<Checkpoint>]) -> Result<bool> {
         let (mut in_memory, mut lasting) = (None, None);
@@ -194,12 +240,16 @@ impl Engine {
 
     fn start_writers(&self, from: &Resume) -> (Feed, JoinSet<Result<()>>) {
         let (senders, receivers): (_, Vec<_>) = self.outlets.iter().map(|_| mpsc::unbounded_channel()).unzip();
+        let lettered = self.context.letters.as_ref().map_or(0, |letters| letters.last_batch());
+        let batches = from.held.iter().map(|held| held.letters.batch).fold(lettered, u64::max);
         let feed = Feed {
             context: self.context.clone(),
             transforms: self.transforms.clone(),
             room: Arc::new(Semaphore::new(self.context.limits.queue_bytes as usize)),
-            queues: Arc::new(Queues { senders, barriers: 0 }.into()),
-            barriers: watch::Sender::new(Barriers { passed: vec![0; self.outlets.len()], caught_up: None }),
+            queues: Arc::new(Queues { senders, barriers: 0, batches, records: 0 }.into()),
+            from: from.clone().into(),
+            counts: self.counts.clone(),
+            barriers: watch::Sender::new(Barriers { passed: vec![0; self.outlets.len()], ..Barriers::default() }),
             durable: self.durable.clone(),
         };
         let mut writers = JoinSet::new();

@@ -23,7 +23,9 @@ impl Outlet {
 
     /// Opens the target and returns its checkpoint, or `None` if it keeps no position.
     pub(super) async fn open(&mut self, context: &Context) -> Result<Option<Checkpoint>> {
-        match self.target.open(context).await? {
+        let mut context = context.clone();
+        context.target = self.name.as_str().into();
+        match self.target.open(&context).await? {
             Holds::Checkpoint(checkpoint) => Ok(Some(checkpoint)),
             Holds::InMemory(checkpoint) => {
                 self.in_memory = true;
@@ -37,9 +39,12 @@ impl Outlet {
         }
     }
 
-    /// Replaces the checkpoint of an open target, outside any writer.
-    pub(super) async fn reset(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+    /// Replaces the checkpoint of an open target, outside any writer. The `letters` of a context are saved with it.
+    pub(super) async fn reset(&mut self, checkpoint: &Checkpoint, letters: Option<&Context>) -> Result<()> {
         self.target.commit(checkpoint).await?.await?;
+        if let Some(context) = letters {
+            context.save_rejected().await?;
+        }
         match &self.state_file {
             Some(state_file) => state_file.save(checkpoint).await,
             None => Ok(()),

@@ -65,10 +65,19 @@ async fn on_disk<T: Send + 'static>(
     path: &Path,
     work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
 ) -> Result<T> {
+    use_file("the checkpoint", path, work).await
+}
+
+/// Works on a file of the pipeline's state, off the async runtime.
+pub(crate) async fn use_file<T: Send + 'static>(
+    what: &str,
+    path: &Path,
+    work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+) -> Result<T> {
     let owned = path.to_owned();
     let done = tokio::task::spawn_blocking(move || work(&owned)).await.map_err(Error::fatal)?;
     done.map_err(|error| {
-        let cause = format!("cannot use the checkpoint {}: {error}", path.display());
+        let cause = format!("cannot use {what} {}: {error}", path.display());
         match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Error::transient(cause),
             _ => Error::fatal(cause).with_remedy("set `state` to a folder that this user can write to"),

@@ -17,7 +17,6 @@ use crate::{Batch, Checkpoint, Durable, Lane, Result, Target};
 struct Commit {
     durable: Durable,
     checkpoint: Arc<Checkpoint>,
-    rows: u64,
     barrier: u64,
     _turn: OwnedSemaphorePermit,
 }
@@ -33,6 +32,9 @@ pub(super) async fn run(
     let (commits, pending) = mpsc::unbounded_channel();
     let writer = Writer {
         target: outlet.target.as_mut(),
+        name: &outlet.name,
+        index,
+        feed,
         checkpoint: (*held).clone(),
         held,
         open_transactions: Vec::new(),
@@ -44,11 +46,14 @@ pub(super) async fn run(
         commits,
     };
     let confirm = confirm(pending, outlet.state_file.as_ref(), &outlet.name, index, feed);
-    tokio::try_join!(writer.run(queue, feed), confirm).map(drop)
+    tokio::try_join!(writer.run(queue), confirm).map(drop)
 }
 
 struct Writer<'a> {
     target: &'a mut dyn Target,
+    name: &'a str,
+    index: usize,
+    feed: &'a Feed,
     /// What the target held when it opened.
     held: Arc<Checkpoint>,
     /// What it will hold after its next commit.
@@ -64,7 +69,7 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    async fn run(mut self, mut queue: mpsc::UnboundedReceiver<Item>, feed: &Feed) -> Result<()> {
+    async fn run(mut self, mut queue: mpsc::UnboundedReceiver<Item>) -> Result<()> {
         let turns = Arc::new(Semaphore::new(1));
         let next_turn = || async { turns.clone().acquire_owned().await.expect("the semaphore is never closed") };
         let mut more_follows = false;
@@ -91,15 +96,23 @@ impl Writer<'_> {
                     self.write(&queued.0).await?;
                 }
                 Some(Item::Barrier(barrier)) => (self.barrier, self.barrier_waits) = (barrier, true),
-                Some(Item::Finished) => (self.checkpoint.finished, self.changed) = (true, true),
+                Some(Item::Finished) => self.finish()?,
                 None => break,
             }
-            self.due.get_or_insert_with(|| Instant::now() + feed.context.limits.commit_interval);
+            self.due.get_or_insert_with(|| Instant::now() + self.feed.context.limits.commit_interval);
         }
         // Half a transaction is left for the next run to replay.
         if self.due.is_some() && self.may_commit() {
             self.commit(next_turn().await).await?;
         }
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        if let Some(letters) = &self.feed.context.letters {
+            letters.finish(self.feed.context.status.borrow().rows_read)?;
+        }
+        (self.checkpoint.finished, self.changed) = (true, true);
         Ok(())
     }
 
@@ -110,16 +123,25 @@ impl Writer<'_> {
     async fn write(&mut self, batch: &Batch) -> Result<()> {
         let held = self.held.get(batch.lane()).map(|position| position.offset);
         let skipped = batch.entries.partition_point(|entry| Some(entry.offset) <= held);
-        if skipped < batch.len() {
-            let rest = (skipped > 0).then(|| {
-                let mut rest = batch.clone();
-                rest.entries.drain(..skipped);
-                rest
-            });
-            let batch = rest.as_ref().unwrap_or(batch);
-            self.target.write(batch).await?;
-            self.rows += count_rows(batch);
-            self.changed = true;
+        let rest = (skipped > 0).then(|| {
+            let mut rest = batch.clone();
+            rest.entries.drain(..skipped);
+            rest
+        });
+        let (rest, context) = (rest.as_ref().unwrap_or(batch), &self.feed.context);
+        let (letters, memory) = (context.letters.as_ref(), context.limits.queue_bytes as usize);
+        let screened = letters.map_or(Ok(None), |letters| letters.screen(self.name, rest, held, memory))?;
+        let admitted = screened.as_ref().unwrap_or(rest);
+        if !admitted.is_empty() {
+            self.target.write(admitted).await?;
+        }
+        self.rows += count_rows(rest);
+        self.changed |= !rest.is_empty();
+        let mark = &mut self.checkpoint.letters;
+        match &batch.trace {
+            Some(trace) => mark.batch = trace.number,
+            None if rest.is_empty() => {}
+            None => mark.unwatched = mark.batch,
         }
         for (lane, position) in &batch.marks {
             match position {
@@ -139,10 +161,12 @@ impl Writer<'_> {
     }
 
     async fn commit(&mut self, turn: OwnedSemaphorePermit) -> Result<()> {
-        let durable = if self.changed { self.target.commit(&self.checkpoint).await? } else { Durable::now() };
         let checkpoint = Arc::new(self.checkpoint.clone());
+        self.feed.context.save_rejected().await?;
+        self.feed.counts.committing(self.index, checkpoint.clone(), self.rows);
+        let durable = if self.changed { self.target.commit(&self.checkpoint).await? } else { Durable::now() };
         // The receiver ends early only with an error, which ends this writer too.
-        _ = self.commits.send(Commit { durable, checkpoint, rows: self.rows, barrier: self.barrier, _turn: turn });
+        _ = self.commits.send(Commit { durable, checkpoint, barrier: self.barrier, _turn: turn });
         (self.due, self.changed, self.rows, self.barrier_waits) = (None, false, 0, false);
         // The confirmation shares this task, and would otherwise wait until the queue ran dry.
         tokio::task::yield_now().await;
@@ -159,11 +183,12 @@ async fn confirm(
 ) -> Result<()> {
     while let Some(commit) = pending.recv().await {
         commit.durable.await?;
+        feed.context.save_rejected().await?;
         if let Some(state_file) = state_file {
             state_file.save(&commit.checkpoint).await?;
         }
+        feed.counts.holds(index, name, &commit.checkpoint, &feed.context);
         feed.durable.send_modify(|durable| durable.held[index] = commit.checkpoint);
-        feed.context.report(|status| *status.rows_written.entry(name.to_owned()).or_default() += commit.rows);
         feed.barriers.send_if_modified(|barriers| {
             std::mem::replace(&mut barriers.passed[index], commit.barrier) != commit.barrier
         });

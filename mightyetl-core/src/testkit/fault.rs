@@ -16,15 +16,15 @@ const RUN_DEADLINE: Duration = Duration::from_secs(180);
 const STEPS_AT_ONCE: usize = 2;
 
 /// A fault that strikes at one step of one run.
-pub(super) struct Fault {
+pub(crate) struct Fault {
     /// The name of the run's pipeline, which no other run has.
-    pub(super) name: String,
+    pub(crate) name: String,
     step: usize,
     /// Whether the process dies. Otherwise the call fails, whatever it did, and the same objects are reopened.
     crashes: bool,
     steps_seen: AtomicUsize,
     struck: OnceLock<&'static str>,
-    crashed: Notify,
+    pub(crate) crashed: Notify,
 }
 
 impl Fault {
@@ -35,12 +35,12 @@ impl Fault {
         Arc::new(Self { name, step, crashes, steps_seen: 0.into(), struck: OnceLock::new(), crashed: Notify::new() })
     }
 
-    pub(super) fn none() -> Arc<Self> {
+    pub(crate) fn none() -> Arc<Self> {
         Self::new(usize::MAX, false)
     }
 
     /// Calls `run` with each kind of fault at each step, until a run has fewer steps than that.
-    pub(super) async fn at_every_step(run: impl AsyncFn(Arc<Fault>)) {
+    pub(crate) async fn at_every_step(run: impl AsyncFn(Arc<Fault>)) {
         for first in (0..).step_by(STEPS_AT_ONCE) {
             let steps = first..first + STEPS_AT_ONCE;
             let faults: Vec<_> = steps.flat_map(|step| [true, false].map(|crashes| Self::new(step, crashes))).collect();
@@ -52,7 +52,7 @@ impl Fault {
     }
 
     /// Runs a pipeline to its end, and returns false if it crashed first.
-    pub(super) async fn survived_by(&self, pipeline: Pipeline) -> bool {
+    pub(crate) async fn survived_by(&self, pipeline: Pipeline) -> bool {
         tokio::select! {
             outcome = pipeline.until_caught_up().run() => match outcome {
                 Ok(_) => true,
@@ -63,7 +63,7 @@ impl Fault {
         }
     }
 
-    pub(super) fn before<T: Target>(self: &Arc<Self>, target: T) -> Faulty<T> {
+    pub(crate) fn before<T: Target>(self: &Arc<Self>, target: T) -> Faulty<T> {
         Faulty { target, fault: self.clone() }
     }
 
@@ -90,7 +90,7 @@ impl fmt::Display for Fault {
     }
 }
 
-pub(super) struct Faulty<T> {
+pub(crate) struct Faulty<T> {
     target: T,
     fault: Arc<Fault>,
 }
@@ -128,6 +128,10 @@ impl<T: Target> Target for Faulty<T> {
 
     fn splits_transactions(&self) -> bool {
         self.target.splits_transactions()
+    }
+
+    fn guards_rows(&self) -> bool {
+        self.target.guards_rows()
     }
 
     async fn close(&mut self) {

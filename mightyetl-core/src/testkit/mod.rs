@@ -3,7 +3,7 @@
 //! Each check runs a pipeline many times. Every run has one fault, a crash or a lost reply, at another write, commit
 //! or acknowledgement, and is then resumed to its end. The checks panic like assertions, naming the fault.
 
-mod fault;
+pub(crate) mod fault;
 mod memory;
 mod source;
 mod target;

@@ -63,10 +63,27 @@ impl<'a> Record<'a> {
 impl Records {
     /// One record, for the topic's first partition.
     pub(crate) fn of(topic: &Arc<Topic>, key: &str, value: &str) -> Self {
-        let mut records = Self { bytes: [key, value].concat().into(), ..Self::default() };
-        records.push(topic, Some(0..key.len()), Some(key.len()..records.size()));
-        records.place(Place::First);
+        let mut records = Self::default();
+        records.add_first(topic, key, Some(value));
         records
+    }
+
+    /// Adds a record for the topic's first partition.
+    pub(crate) fn add_first(&mut self, topic: &Arc<Topic>, key: &str, value: Option<&str>) {
+        let [key, value] = [Some(key), value].map(|text| {
+            let start = self.size();
+            self.bytes.extend_from_slice(text?.as_bytes());
+            Some(start..self.size())
+        });
+        self.push(topic, key, value);
+        self.place(Place::First);
+    }
+
+    /// Takes back all that was added since it had `len` records and this `size`.
+    pub(crate) fn truncate(&mut self, len: usize, size: usize) {
+        self.bytes.truncate(size);
+        self.entries.truncate(len);
+        self.headers.retain(|(record, ..)| *record < len);
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -154,9 +154,22 @@ pub(super) fn read(
     topic: &str,
     complete: bool,
 ) -> Result<Option<Checkpoint>> {
+    let mut latest = Latest::default();
+    read_records(connection, cluster, topic, complete, |key, value| latest.read(key, value))?;
+    latest.checkpoint()
+}
+
+/// Gives `take` the key and value of each committed record in a topic's first partition. Null is given as empty.
+pub(super) fn read_records(
+    connection: &Connection,
+    cluster: &Cluster,
+    topic: &str,
+    complete: bool,
+    mut take: impl FnMut(&[u8], &[u8]) -> Result<()>,
+) -> Result<()> {
     let end = cluster.end(topic)?;
     if end == 0 {
-        return Ok(None);
+        return Ok(());
     }
     let fixed = [
         ("isolation.level", "read_committed"),
@@ -172,7 +185,7 @@ pub(super) fn read(
         ("fetch.queue.backoff.ms", "10"),
     ];
     let consumer: BaseConsumer<Observer> = connection.client(&defaults, &fixed)?;
-    let doing = format!("cannot read the checkpoint in the Kafka topic {topic}");
+    let doing = format!("cannot read the Kafka topic {topic}");
     let failed = |error| consumer.context().explain(&doing, &error);
     let started = Instant::now();
     while complete && consumer.fetch_watermarks(topic, 0, PATIENCE).map_err(failed)?.1 < end {
@@ -186,11 +199,10 @@ pub(super) fn read(
         .add_partition_offset(topic, 0, Offset::Beginning)
         .and_then(|()| consumer.assign(&partitions))
         .map_err(failed)?;
-    let mut latest = Latest::default();
     loop {
         match consumer.poll(PATIENCE) {
-            Some(Ok(record)) => latest.read(record.key().unwrap_or_default(), record.payload().unwrap_or_default())?,
-            Some(Err(KafkaError::PartitionEOF(_))) => return latest.checkpoint(),
+            Some(Ok(record)) => take(record.key().unwrap_or_default(), record.payload().unwrap_or_default())?,
+            Some(Err(KafkaError::PartitionEOF(_))) => return Ok(()),
             // librdkafka insists on a group, though this reader never joins it.
             Some(Err(KafkaError::MessageConsumption(Code::GroupAuthorizationFailed))) => {}
             Some(Err(error)) => return Err(failed(error)),

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod dispatch;
+mod letters;
 mod names;
 mod worker;
 mod writer;
@@ -10,8 +11,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use mightyetl_core::{Batch, Checkpoint, Context, Durable, Error, Holds, Result, Table, Target, async_trait};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use self::letters::KafkaLetters;
 use self::names::{Names, Owner};
 use self::writer::Writer;
 use crate::client::{Cluster, Connection, Layout, Properties, Topic, on_thread};
@@ -26,7 +29,7 @@ const LARGEST_RECORD: usize = 1_000_000;
 const QUEUE_BYTES: usize = 3 << 20;
 
 /// How often a consumer may see a change.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Delivery {
     /// Once, if it reads with `isolation.level=read_committed`. An older instance of the pipeline is shut out.
@@ -45,27 +48,39 @@ pub enum Delivery {
 ///
 /// let target = KafkaTarget::new("localhost:9092").topic_prefix("shop").format(Format::Flat).partitions(6);
 /// ```
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct KafkaTarget {
+    /// One or more `host:port`, separated by commas.
     brokers: String,
+    /// Rows go to `<prefix>.<schema>.<table>`. Default: the pipeline's name.
     topic_prefix: Option<String>,
+    /// The shape of each value. Default: `debezium`.
     #[serde(default)]
     format: Format,
+    /// Whether each key and value carries its Kafka Connect schema.
     #[serde(default)]
     schemas: bool,
+    /// How decimals are shown. Default: `string`.
     #[serde(default)]
     decimals: Decimals,
+    /// How often a consumer may see a change. Default: `exactly_once`.
     #[serde(default)]
     delivery: Delivery,
+    /// Whether a record with a null value follows each delete.
     #[serde(default = "yes")]
     tombstones: bool,
+    /// Whether truncates are published.
     #[serde(default = "yes")]
     truncates: bool,
+    /// How many partitions a topic is created with. Default: the brokers' own.
     partitions: Option<u32>,
+    /// How many replicas a topic is created with. Default: the brokers' own.
     replication_factor: Option<u16>,
+    /// Further properties of librdkafka.
     #[serde(default)]
+    #[schemars(with = "std::collections::BTreeMap<String, String>")]
     properties: Properties,
     #[serde(skip)]
     writer: Option<Box<Writer>>,

@@ -144,6 +144,7 @@ impl<P: Producer> Clients<P> {
     }
 
     fn serve(&mut self, inbox: &mpsc::Receiver<Command<P::Load>>, failure: &Failure) -> Result<()> {
+        let mut last_commit = None;
         loop {
             match inbox.recv_timeout(Duration::from_millis(500)) {
                 Ok(Command::Prepare(names, reply)) => {
@@ -156,11 +157,14 @@ impl<P: Producer> Clients<P> {
                     let started = Instant::now();
                     failure.note(self.producer.commit(last))?;
                     if !self.settings.transactional_ids.is_empty() {
+                        if last_commit.replace(started).is_some_and(|last| started - last < 4 * TRANSACTION_SPACING) {
+                            failure.note(self.producer.expect_more())?;
+                        }
                         std::thread::sleep(TRANSACTION_SPACING.saturating_sub(started.elapsed()));
                     }
                     _ = reply.send(());
                 }
-                Err(mpsc::RecvTimeoutError::Timeout) => failure.note(self.producer.poll())?,
+                Err(mpsc::RecvTimeoutError::Timeout) => failure.note(self.producer.idle())?,
                 Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(()),
             }
             self.cluster.poll();

@@ -3,7 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use mightyetl_core::{Batch, Change, Checkpoint, Context, Durable, Error, Iter, Op, Result, Row, TableName};
+use mightyetl_core::{
+    Batch, Change, Checkpoint, Context, Durable, Error, ErrorKind, Iter, Op, Result, Row, Sequel, TableName,
+};
 
 use super::Settings;
 use super::checkpoint::Journal;
@@ -35,6 +37,8 @@ impl Writer {
             last_plan: 0,
             largest_record: settings.largest_record,
             truncates: settings.style.truncates,
+            pipeline: pipeline.clone(),
+            follows_reject: false,
         };
         let (dispatch, start) = Dispatch::open(settings, pipeline.catalog().tables.clone()).await?;
         let (records, journal) = Default::default();
@@ -43,6 +47,7 @@ impl Writer {
 
     pub(super) async fn write(&mut self, batch: &Batch) -> Result<()> {
         let mut rest = batch.iter();
+        self.router.follows_reject = false;
         while rest.len() > 0 {
             let needs_topic = self.router.fill(&mut rest, &mut self.records)?;
             if self.records.len() > 0 {
@@ -79,6 +84,9 @@ struct Router {
     last_plan: usize,
     largest_record: usize,
     truncates: bool,
+    pipeline: Context,
+    /// Whether it has rejected a change of this batch.
+    follows_reject: bool,
 }
 
 impl Router {
@@ -88,8 +96,17 @@ impl Router {
         while records.size() < BUFFER_BYTES
             && let Some(change) = rest.clone().next()
         {
-            if self.add(change, records).map_err(|error| blame(change, error))?.is_none() {
-                return Ok(true);
+            let (len, size) = (records.len(), records.size());
+            let is_withheld = self.follows_reject && self.pipeline.sequel(change)? == Sequel::Withhold;
+            match if is_withheld { Ok(Some(())) } else { self.add(change, records) } {
+                Ok(Some(())) => {}
+                Ok(None) => return Ok(true),
+                Err(error) if error.kind() == ErrorKind::Record => {
+                    records.truncate(len, size);
+                    self.pipeline.reject_in_order(change, blame(change, error))?;
+                    self.follows_reject = true;
+                }
+                Err(error) => return Err(blame(change, error)),
             }
             rest.next();
         }
@@ -171,7 +188,11 @@ impl Router {
             }
             wanted.insert(match change.op() {
                 Op::Ready | Op::Drop => continue,
-                Op::Publish => published(change).map_err(|error| blame(change, error))?.0.to_owned(),
+                Op::Publish => match published(change) {
+                    Ok((topic, _)) => topic.to_owned(),
+                    // It is rejected when its turn comes.
+                    Err(_) => continue,
+                },
                 _ => self.names.claim(owner(change))?,
             });
         }

@@ -55,6 +55,21 @@ async fn a_newer_writer_shuts_out_an_older_one_whichever_producer_has_the_turn()
 }
 
 #[tokio::test]
+async fn a_pause_after_a_burst_of_commits_outlasts_the_transaction_timeout() {
+    let (name, table) = (unique("burst"), table("s", "t"));
+    let kafka = Kafka::builder().setting("transaction.abort.timed.out.transaction.cleanup.interval.ms", "100").start();
+    let mut target = KafkaTarget::new(kafka.brokers()).partitions(1).property("transaction.timeout.ms", 4000);
+    open(&mut target, &name).await;
+    for id in 0..=100 {
+        if id == 100 {
+            tokio::time::sleep(Duration::from_millis(4500)).await;
+        }
+        store(&mut target, &inserts(&table, id..id + 1, "a"), &at(id + 1)).await.unwrap();
+    }
+    assert!(ids(&read_from(&kafka.brokers(), &format!("{name}.s.t"))).into_iter().eq(0..=100));
+}
+
+#[tokio::test]
 async fn closing_aborts_the_open_transaction() {
     for producer in PRODUCERS {
         let (name, mut target) = (unique("close"), producer(target()));

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod delivery;
 mod records;
+mod rejects;
 mod settings;
 mod support;
 mod topics;

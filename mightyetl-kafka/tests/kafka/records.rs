@@ -22,7 +22,7 @@ async fn k4_an_oversized_record_stops_with_its_place_and_passes_once_there_is_ro
     let (name, table) = (unique("large"), table("s", "t"));
     let batch = inserts(&table, 41..42, &"secret".repeat(2_000_000));
     let error = deliver(target(), &name, &batch).await.unwrap_err();
-    assert_eq!((error.kind(), error.table(), error.position()), (ErrorKind::Record, Some("s.t"), Some("42:0")));
+    assert_eq!((error.kind(), error.table(), error.position()), (ErrorKind::Record, Some("s.t"), Some("key id=41")));
     let text = error.to_string();
     assert!(text.contains("of 12000") && text.contains("limit of 1000000") && text.contains("keyed by id"), "{text}");
     assert!(!text.contains("secret"));

@@ -175,15 +175,34 @@ impl Applier<'_> {
             Action::Upsert => {
                 self.refuse_gaps(rows)?;
                 self.calls(update(), rows, false);
-                let insert = Shape { values: plan.written.clone(), unless_taken: plan.key.clone(), ..Shape::default() };
+                let values = plan.written.iter().copied().filter(|index| !unchanged.contains(index)).collect();
+                let insert = Shape { values, unless_taken: plan.key.clone(), ..Shape::default() };
                 self.calls(insert, rows, false);
             }
         }
         Ok(())
     }
 
-    fn insert(&mut self, mut rows: &[Cells<'_>]) -> Result<()> {
+    fn insert(&mut self, rows: &[Cells<'_>]) -> Result<()> {
         self.refuse_gaps(rows)?;
+        // COPY gives NULL to a column that a row leaves out, where an INSERT gives it its default.
+        let plan = self.plan;
+        let defaulted: Vec<_> =
+            plan.written.iter().filter(|&&it| plan.sparse && plan.columns[it].has_default).collect();
+        let lacks = |row: &Cells<'_>, index: usize| row.cell(index) == Cell::Unchanged;
+        for run in rows.chunk_by(|a, b| defaulted.iter().all(|&&index| lacks(a, index) == lacks(b, index))) {
+            let is_given = |index: &usize| !(plan.sparse && plan.columns[*index].has_default && lacks(&run[0], *index));
+            match plan.written.iter().copied().filter(is_given).collect::<Vec<_>>() {
+                values if values.len() < plan.written.len() => {
+                    self.calls(Shape { values, ..Shape::default() }, run, false)
+                }
+                _ => self.insert_whole(run)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn insert_whole(&mut self, mut rows: &[Cells<'_>]) -> Result<()> {
         let shape = |verb| Shape { verb, values: self.plan.written.clone(), ..Shape::default() };
         if rows.len() < FEWEST_IN_SET || self.plan.written.is_empty() {
             let insert = shape(Verb::Insert);
@@ -201,7 +220,7 @@ impl Applier<'_> {
     }
 
     fn refuse_gaps(&self, rows: &[Cells<'_>]) -> Result<()> {
-        match rows.iter().find_map(|row| row.unchanged(self.plan).pop()) {
+        match rows.iter().take_while(|_| !self.plan.sparse).find_map(|row| row.unchanged(self.plan).pop()) {
             None => Ok(()),
             Some(index) => Err(Error::fatal("a new row lacks a value")
                 .in_table(&self.plan.table.name)
@@ -212,7 +231,7 @@ impl Applier<'_> {
 
     /// Runs a statement for rows that keep their key.
     fn calls(&mut self, mut shape: Shape, mut rows: &[Cells<'_>], expected: bool) {
-        if rows.len() < FEWEST_IN_SET {
+        if rows.len() < FEWEST_IN_SET || shape.parameters().next().is_none() {
             return rows.iter().for_each(|row| self.call(&shape, row, row, expected));
         }
         shape.many = true;

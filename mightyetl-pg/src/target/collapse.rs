@@ -62,12 +62,13 @@ impl Action {
     pub(super) fn of<'a>(change: Change<'a>, plan: &Plan) -> (Self, Cells<'a>) {
         let row = Cells::Row(change.after().or(change.before()).expect("a change of a row has a row"));
         let overlaps = change.transaction().overlaps_copy;
+        let upserts = plan.upserts && !change.transaction().may_be_stale;
         let expected = !overlaps && !plan.cascaded;
         let action = match change.op() {
             Op::Delete => Self::Delete { expected },
             Op::Update if overlaps && row.has_key(plan) && row.unchanged(plan).is_empty() => Self::Upsert,
             Op::Update => Self::Update { expected },
-            _ if (overlaps || plan.upserts) && row.has_key(plan) => Self::Upsert,
+            _ if (overlaps || upserts) && row.has_key(plan) => Self::Upsert,
             _ => Self::Insert,
         };
         (action, row)
@@ -136,6 +137,7 @@ fn add_up<'a>(history: impl Iterator<Item = Change<'a>>, plan: &Plan) -> Option<
                 removed.get_or_insert((Delete { expected: earlier == Update { expected: true } }, row));
             }
             (Some((earlier, cells)), Update { .. }) => written = Some((earlier, cells.updated(change.after()?))),
+            (Some((_, cells)), Upsert) if plan.sparse => written = Some((Upsert, cells.updated(change.after()?))),
             (Some(_), Upsert) => written = Some((Upsert, row)),
             (None, Delete { .. } | Update { .. }) | (Some(_), Insert) => return None,
         }

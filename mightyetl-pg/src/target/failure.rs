@@ -32,8 +32,16 @@ impl Failure {
         matches!(error.code(), Some(&SqlState::UNIQUE_VIOLATION | &SqlState::EXCLUSION_VIOLATION))
     }
 
-    /// Ends the failed transaction, if it has to ask the server more.
-    pub(super) async fn explain(self, client: &Client) -> Error {
+    /// Whether it is the fault of one row: of a value, a constraint, a trigger's verdict or an index's limit.
+    pub(super) fn is_of_row(&self) -> bool {
+        let (Self::Call(error, _) | Self::Table(error, _)) = self else { return false };
+        let code = error.code().map_or("", SqlState::code);
+        code.starts_with("22") || code.starts_with("23") || matches!(code, "P0001" | "54000")
+    }
+
+    /// Leaves the failure behind with the statement `undo`, if it has to ask the server more.
+    pub(super) async fn explain(self, client: &Client, undo: &str) -> Error {
+        let is_of_row = self.is_of_row();
         let (error, plan, call) = match self {
             Self::Call(error, call) => (error, Some(call.plan.clone()), Some(call)),
             Self::Table(error, plan) => (error, Some(plan), None),
@@ -45,13 +53,16 @@ impl Failure {
         if error.is_transient() {
             return error;
         }
+        if is_of_row {
+            error = error.remedy().into_iter().fold(Error::record(error.cause()), Error::with_remedy);
+        }
         let named = server.schema().zip(server.table()).map(|(schema, table)| TableName::new(schema, table));
         if let Some(table) = plan.as_ref().map(|plan| plan.name.clone()).or(named) {
             error = error.in_table(table);
         }
         let column = match (server.column(), &call, &plan) {
             (Some(column), ..) => Some(column),
-            (None, Some(call), _) if is_of_value(&server) => probe(client, call, server.code()).await,
+            (None, Some(call), _) if is_of_value(&server) => probe(client, undo, call, server.code()).await,
             (None, None, Some(plan)) => in_copy_context(&server, plan),
             _ => None,
         };
@@ -96,8 +107,8 @@ fn in_copy_context<'p>(server: &DbError, plan: &'p Plan) -> Option<&'p str> {
 }
 
 /// A statement does not say which of its values it could not convert, so this tries each column's by themselves.
-async fn probe<'c>(client: &Client, call: &'c Call, code: &SqlState) -> Option<&'c str> {
-    client.batch_execute("ROLLBACK").await.ok()?;
+async fn probe<'c>(client: &Client, undo: &str, call: &'c Call, code: &SqlState) -> Option<&'c str> {
+    client.batch_execute(undo).await.ok()?;
     let (values, ty) = if call.statement.shape.many { ("$1", Type::TEXT_ARRAY) } else { ("ARRAY[$1]", Type::TEXT) };
     for (index, parameter) in call.statement.shape.parameters().zip(&call.parameters) {
         let column = &call.plan.columns[index];

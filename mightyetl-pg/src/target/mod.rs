@@ -3,6 +3,7 @@
 mod apply;
 mod checkpoints;
 mod collapse;
+mod culprits;
 mod encode;
 mod failure;
 mod pipe;
@@ -14,8 +15,10 @@ mod writer;
 
 use std::fmt;
 
+pub use mightyetl_core::ExistingRows;
 use mightyetl_core::proof::TargetProof;
 use mightyetl_core::{Batch, Checkpoint, Context, Durable, Error, Holds, Result, Target, async_trait};
+use schemars::JsonSchema;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
@@ -25,32 +28,22 @@ use crate::error::from_sql;
 use crate::proof::Replica;
 use crate::{Connection, Settings};
 
-/// What to do when a copy or a finite source finds rows in a table that the pipeline did not fill.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ExistingRows {
-    /// Stop the pipeline.
-    #[default]
-    Refuse,
-    /// Keep them, and add the new rows.
-    Append,
-    /// Keep them, and let a new row overwrite the one with its key.
-    Upsert,
-    /// Empty the table first.
-    Replace,
-}
-
 /// Writes to PostgreSQL 12 or later, exactly once. A reader never sees part of a source transaction.
 ///
 /// It creates the schemas, types and tables that are missing, and keeps its checkpoint in `mightyetl.checkpoints`.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PgTarget {
+    /// The database, as a libpq URL or key-value string.
+    #[schemars(with = "String")]
     url: SecretString,
+    /// Which changes to the source's tables are followed. Default: `additive`.
     #[serde(default)]
     schema_changes: SchemaChanges,
+    /// Statements to stop at, whatever `schema_changes` says.
     #[serde(default)]
     forbid_ddl: Vec<Ddl>,
+    /// What happens to rows that a table has before the pipeline fills it. Default: `refuse`.
     #[serde(default)]
     existing_rows: ExistingRows,
     #[serde(skip)]
@@ -125,6 +118,10 @@ impl Target for PgTarget {
 
     fn name(&self) -> &str {
         "postgres"
+    }
+
+    fn guards_rows(&self) -> bool {
+        true
     }
 
     async fn close(&mut self) {

@@ -40,12 +40,29 @@ pub(super) enum Job {
         data: Bytes,
     },
     Call(Call),
-    /// Jobs that are undone if a unique or exclusion constraint refuses them. Answers whether they stand.
-    Try(Vec<Job>, oneshot::Sender<bool>),
+    /// Jobs that are undone if the server refuses them in a way that is caught.
+    Try(Vec<Job>, Catch, oneshot::Sender<Tried>),
     /// Stores a checkpoint, commits and answers.
     Commit(Save, oneshot::Sender<()>),
     /// Answers once the connection is free.
     Drain(oneshot::Sender<()>),
+}
+
+/// The refusals that a try survives.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Catch {
+    /// Those by a unique or exclusion constraint.
+    Conflict,
+    /// Any that one of the rows can have caused.
+    Rows,
+    /// The same for a single row, with an explanation.
+    Row,
+}
+
+pub(super) enum Tried {
+    Stand,
+    Undone,
+    Refused(Error),
 }
 
 pub(super) struct Call {
@@ -72,7 +89,9 @@ impl Pipe {
             let client: &Client = &connection;
             let runner = Runner { client, pipeline, in_flight: VecDeque::new(), copy: None, missing: BTreeMap::new() };
             if let Err(failure) = runner.run(queue).await {
-                failed.send_replace(Some(failure.explain(client).await));
+                let is_of_row = failure.is_of_row();
+                let error = failure.explain(client, "ROLLBACK").await;
+                failed.send_replace(Some(if is_of_row { error.of_some_record() } else { error }));
             }
         });
         Self { jobs, room: Arc::new(Semaphore::new(QUEUE_BYTES)), failure, task }
@@ -146,7 +165,7 @@ impl<'c> Runner<'c> {
                 biased;
                 answered = self.oldest(), if waiting > 0 => answered?,
                 job = queue.recv(), if waiting < MOST_IN_FLIGHT => match job {
-                    Some((Job::Try(jobs, answer), _)) => _ = answer.send(self.try_all(jobs).await?),
+                    Some((Job::Try(jobs, catch, answer), _)) => _ = answer.send(self.try_all(jobs, catch).await?),
                     Some((job, share)) => self.start(job, Some(share)).await?,
                     None => return Ok(()),
                 },
@@ -154,7 +173,7 @@ impl<'c> Runner<'c> {
         }
     }
 
-    async fn try_all(&mut self, jobs: Vec<Job>) -> Result<bool, Failure> {
+    async fn try_all(&mut self, jobs: Vec<Job>, catch: Catch) -> Result<Tried, Failure> {
         self.start(Job::Script("SAVEPOINT sets"), None).await?;
         self.settle().await?;
         let missing = self.missing.clone();
@@ -168,16 +187,18 @@ impl<'c> Runner<'c> {
             self.end_copy().await?;
             self.settle().await
         };
-        let stand = match tried.await {
-            Err(failure) if failure.is_conflict() => false,
-            tried => tried.map(|()| true)?,
+        let failure = match tried.await {
+            Ok(()) => return self.start(Job::Script("RELEASE sets"), None).await.map(|()| Tried::Stand),
+            Err(failure) if failure.is_conflict() || catch != Catch::Conflict && failure.is_of_row() => failure,
+            Err(failure) => return Err(failure),
         };
-        if !stand {
-            self.in_flight.clear();
-            self.missing = missing;
-        }
-        self.start(Job::Script(if stand { "RELEASE sets" } else { "ROLLBACK TO sets; RELEASE sets" }), None).await?;
-        Ok(stand)
+        self.in_flight.clear();
+        self.missing = missing;
+        let tried = match catch {
+            Catch::Row => Tried::Refused(failure.explain(self.client, "ROLLBACK TO sets").await),
+            Catch::Conflict | Catch::Rows => Tried::Undone,
+        };
+        self.start(Job::Script("ROLLBACK TO sets; RELEASE sets"), None).await.map(|()| tried)
     }
 
     /// `share` is the job's room in the queue, which it keeps for as long as it keeps its values.

@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use mightyetl_core::{Error, Result, Table, TableName, Type};
+use mightyetl_core::{Error, JsonRows, Result, Table, TableName, Type};
 use serde::Deserialize;
 use tokio_postgres::Client;
 
 use super::encode::Binary;
-use super::schema::destination;
+use super::schema::{destination, spelling};
 use super::server::Server;
 use super::statement::Statements;
 use crate::sql::{ident, literal, qualified, select};
@@ -43,6 +43,8 @@ pub(super) struct Plan {
     pub(super) referenced: bool,
     /// Whether a new row overwrites the one with its key.
     pub(super) upserts: bool,
+    /// Whether a new row may leave columns to their defaults.
+    pub(super) sparse: bool,
     pub(super) statements: Statements,
 }
 
@@ -55,6 +57,8 @@ pub(super) struct Column {
     pub(super) domain: bool,
     is_enum: bool,
     generated: bool,
+    /// Whether a row that leaves it out may get something other than NULL.
+    pub(super) has_default: bool,
     /// GENERATED ALWAYS AS IDENTITY, which no UPDATE can set.
     pub(super) always: bool,
     /// The equality of an index that has it.
@@ -62,6 +66,9 @@ pub(super) struct Column {
     /// What replaces the decimal point, for money in a locale that has another.
     #[serde(skip)]
     point: Option<String>,
+    /// Whether it gets JSON of mixed types, and takes no JSON itself.
+    #[serde(skip)]
+    unquotes: bool,
 }
 
 #[derive(Deserialize)]
@@ -95,7 +102,8 @@ impl Plan {
         let mut columns = Vec::new();
         for source in &table.columns {
             let refuse = |cause: &str| refuse(cause).in_column(&source.name);
-            let column = found.columns.iter().find(|column| column.name == source.name).cloned();
+            let spelt = spelling(&source.name, table, found.columns.iter().map(|column| &*column.name))?;
+            let column = found.columns.iter().find(|column| column.name == spelt).cloned();
             let mut column = column.ok_or_else(|| refuse("the target lacks a column").with_remedy("add it"))?;
             if let Some((scale, depth)) = money(&source.ty)
                 && !matches!(column.base.trim_end_matches("[]"), "numeric" | "text" | "character varying")
@@ -107,11 +115,16 @@ impl Plan {
                 }
                 column.point = Some(server.money_point()).filter(|&point| point != ".").map(|it| escaped(it, depth));
             }
+            column.unquotes = server.takes_records
+                && source.ty == Type::Json
+                && source.declared_type.is_empty()
+                && !matches!(&*column.base, "json" | "jsonb");
             columns.push(column);
         }
+        let place = |name: &str| columns.iter().position(|column| column.name == name);
 
         let places = |index: &Index| -> Option<Vec<usize>> {
-            index.columns.iter().map(|name| table.column(name.as_deref()?)).collect()
+            index.columns.iter().map(|name| place(name.as_deref()?)).collect()
         };
         let primary = || found.indexes.iter().find(|index| index.primary).and_then(places).unwrap_or_default();
         let key = if table.key.is_empty() && upserts { primary() } else { table.key.clone() };
@@ -124,7 +137,7 @@ impl Plan {
         };
         let constrained = found.indexes.iter().any(|index| index.exclusion || index.unique && !follows_key(index));
         let indexed = found.indexes.iter().filter(|index| index.finds_rows).any(|index| {
-            let first = index.columns.first().and_then(|name| table.column(name.as_deref()?));
+            let first = index.columns.first().and_then(|name| place(name.as_deref()?));
             first.is_some_and(|first| key.is_empty() || key.contains(&first))
         });
         if found.own_triggers {
@@ -135,8 +148,9 @@ impl Plan {
         let binary = written.iter().map(|&index| {
             let column = &columns[index];
             Binary::of(&table.columns[index].ty, if column.is_enum { "text" } else { &column.base })
+                .filter(|_| !column.unquotes)
         });
-        let unwritten = found.columns.iter().filter(|it| !it.generated && table.column(&it.name).is_none());
+        let unwritten = found.columns.iter().filter(|it| !it.generated && place(&it.name).is_none());
         Ok(Self {
             table: table.clone(),
             only: format!("{}{}", if found.kind == 'p' { "" } else { "ONLY " }, qualified(&name)),
@@ -149,6 +163,7 @@ impl Plan {
             cascaded: found.cascaded,
             referenced: found.referenced,
             upserts,
+            sparse: server.takes_records,
             statements: Statements::default(),
             name,
             columns,
@@ -166,6 +181,9 @@ impl Column {
     /// A value as the target reads it.
     #[inline]
     pub(super) fn text<'t>(&self, text: &'t str) -> Cow<'t, str> {
+        if self.unquotes {
+            return JsonRows::unquoted(text);
+        }
         self.point.as_ref().map_or(Cow::Borrowed(text), |point| text.replace('.', point).into())
     }
 }
@@ -203,6 +221,7 @@ fn query(name: &TableName) -> String {
             ARRAY(SELECT json_build_object('name', attname, 'declared', format_type(atttypid, atttypmod),
                     'base', format_type(t.oid, -1), 'domain', t.oid <> atttypid, 'is_enum', typtype = 'e',
                     'generated', attgenerated <> '', 'always', attidentity = 'a',
+                    'has_default', atthasdef OR attidentity <> '' OR t.oid <> atttypid,
                     'equals', (SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname)
                         FROM btree, unnest(indkey::int2[], indclass::oid[]) k(number, class)
                         JOIN pg_opclass c ON c.oid = k.class

@@ -20,6 +20,9 @@ pub(super) struct Server {
     /// One and a half, as the server prints money.
     money: String,
     pub(super) money_scale: u8,
+    /// Whether the pipeline's rows are records, as from a file, which may leave columns out or mix types in one.
+    #[serde(skip)]
+    pub(super) takes_records: bool,
 }
 
 impl Server {
@@ -30,7 +33,8 @@ impl Server {
                 current_database() AS database, current_user AS user,
                 current_setting('transaction_read_only')::bool AS read_only,
                 1.5::money::text AS money, scale(1::money::numeric) AS money_scale";
-        let server: Self = select_one(client, query).await?;
+        let takes_records = pipeline.catalog().finite && pipeline.catalog().system != "postgresql";
+        let server = Self { takes_records, ..select_one(client, query).await? };
         if server.version < 12 {
             return Err(Error::fatal(format!("the target is PostgreSQL {}", server.version))
                 .with_remedy("upgrade it to 12 or later"));
@@ -49,7 +53,7 @@ impl Server {
 
     /// Fails if writing to this table would write to one that the source reads.
     pub(super) fn refuse_source(&self, pipeline: &Context, table: &TableName) -> Result<()> {
-        let (catalog, table) = (pipeline.catalog(), destination(table));
+        let (catalog, table) = (pipeline.source_catalog(), destination(table));
         let identity = format!("database {} of PostgreSQL system {}", self.database, self.system_id);
         if catalog.identity == identity && catalog.tables.iter().any(|read| read.name == table) {
             return Err(Error::fatal("the target is the source's own database, or a physical copy of it")

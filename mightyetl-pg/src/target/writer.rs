@@ -8,11 +8,11 @@ use tokio_postgres::error::SqlState;
 
 use super::apply::{self, Constrained};
 use super::checkpoints::Checkpoints;
-use super::pipe::{Job, Pipe};
+use super::pipe::{Catch, Job, Pipe, Tried};
 use super::plan::Plan;
 use super::schema::Tables;
 use super::server::{self, Server, ask};
-use super::{ExistingRows, PgTarget};
+use super::{ExistingRows, PgTarget, culprits};
 use crate::Connection;
 use crate::error::from_sql;
 
@@ -63,6 +63,8 @@ pub(super) struct Writer {
     held: Vec<(Batch, usize)>,
     held_bytes: usize,
     holds_only_inserts: bool,
+    /// Whether it has rejected a change since the pipeline gave it the oldest one that it has yet to apply.
+    follows_reject: bool,
 }
 
 impl Writer {
@@ -87,17 +89,19 @@ impl Writer {
             held: Vec::new(),
             held_bytes: 0,
             holds_only_inserts: true,
+            follows_reject: false,
         };
         Ok((writer, held))
     }
 
     pub(super) async fn write(&mut self, batch: &Batch) -> Result<()> {
+        self.follows_reject &= !self.held.is_empty();
         let changes: Vec<_> = batch.iter().collect();
         // The rows from `start` up to `next` can be applied as they are.
         let (mut start, mut next) = (0, 0);
         for run in changes.chunk_by(is_alike) {
             let (op, table, end) = (run[0].op(), run[0].table(), next + run.len());
-            if is_row(op) && !self.is_open_for(op, table) {
+            if op.is_row() && !self.is_open_for(op, table) {
                 self.flush(&changes[start..next]).await?;
                 self.open_for(op, table).await?;
                 start = next;
@@ -120,6 +124,7 @@ impl Writer {
 
     pub(super) async fn commit(&mut self, at: &Checkpoint) -> Result<Durable> {
         self.flush(&[]).await?;
+        self.pipeline.save_rejected().await?;
         if at.is_finished() {
             self.turn_to(Work::Tables).await?;
             self.tables.finish(&self.connection).await?;
@@ -136,16 +141,19 @@ impl Writer {
         let held = std::mem::take(&mut self.held);
         (self.held_bytes, self.holds_only_inserts) = (0, true);
         let rows = held.iter().flat_map(|(batch, start)| batch.iter().skip(*start)).chain(more.iter().copied());
-        let rows: Vec<_> = rows.filter(|change| is_row(change.op())).collect();
+        let rows: Vec<_> = rows.filter(|change| change.op().is_row()).collect();
         if rows.is_empty() {
             return Ok(());
         }
         self.turn_to(Work::Rows).await?;
         let plan_of = |name: &TableName| &self.open[name].plan;
         self.checks_pending |= self.open.values().any(|open| open.plan.triggered);
+        if self.pipeline.seeks_culprits() {
+            return culprits::write(&rows, &self.pipe, &self.pipeline, &mut self.follows_reject, plan_of).await;
+        }
         if apply::gains_from_sets(&rows, plan_of) {
             let jobs = apply::jobs(&rows, Constrained::AsSets, plan_of)?;
-            if self.pipe.request(|answer| Job::Try(jobs, answer)).await?.await? {
+            if let Tried::Stand = self.pipe.request(|answer| Job::Try(jobs, Catch::Conflict, answer)).await?.await? {
                 return Ok(());
             }
         }
@@ -175,7 +183,9 @@ impl Writer {
     }
 
     fn needs_key(&self, op: Op) -> bool {
-        op != Op::Read || self.existing_rows == ExistingRows::Upsert
+        // A repeated key cannot be set aside once the rows are in, and only a database's own copy has none.
+        let may_repeat = self.pipeline.keeps_letters() && self.pipeline.catalog().system != "postgresql";
+        op != Op::Read || self.existing_rows == ExistingRows::Upsert || may_repeat
     }
 
     fn is_open_for(&self, op: Op, table: &Arc<Table>) -> bool {
@@ -260,9 +270,7 @@ impl Writer {
             match self.existing_rows {
                 ExistingRows::Refuse => return Err(has_rows(plan)),
                 ExistingRows::Upsert if plan.key.is_empty() => {
-                    return Err(Error::fatal("rows cannot be upserted into a table without a key")
-                        .in_table(&plan.name)
-                        .with_remedy("give it a primary key, or set `existing_rows` to append or replace"));
+                    return Err(ExistingRows::upsert_without_key().in_table(&plan.name));
                 }
                 ExistingRows::Append | ExistingRows::Upsert => return Ok(()),
                 ExistingRows::Replace => self.empty(std::slice::from_ref(plan), true).await?,
@@ -289,11 +297,7 @@ impl Writer {
                 match self.existing_rows {
                     ExistingRows::Upsert => continue,
                     ExistingRows::Append => {
-                        return Err(Error::fatal(
-                            "a copy starts over, and its earlier rows cannot be told from the others",
-                        )
-                        .in_table(&plan.name)
-                        .with_remedy("empty the table, or set `existing_rows` to upsert or replace"));
+                        return Err(ExistingRows::append_starts_over().in_table(&plan.name));
                     }
                     _ => return Err(has_rows(&plan)),
                 }
@@ -328,13 +332,7 @@ impl Writer {
 }
 
 fn has_rows(plan: &Plan) -> Error {
-    Error::fatal("the target's table already has rows")
-        .in_table(&plan.name)
-        .with_remedy("empty it, or set `existing_rows` to append, upsert or replace")
-}
-
-fn is_row(op: Op) -> bool {
-    matches!(op, Op::Read | Op::Insert | Op::Update | Op::Delete)
+    ExistingRows::refusal().in_table(&plan.name)
 }
 
 /// Whether two changes call for the same preparation.

@@ -2,6 +2,7 @@
 
 mod existing;
 mod once;
+mod rejects;
 mod rows;
 mod schema;
 mod support;

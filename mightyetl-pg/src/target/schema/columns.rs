@@ -16,6 +16,8 @@ pub(super) struct Wanted {
     pub(super) id: Option<u32>,
     pub(super) name: String,
     pub(super) ty: String,
+    /// Whether its type is only what its values so far suggest.
+    pub(super) inferred: bool,
     pub(super) nullable: bool,
     pub(super) default: Option<String>,
     collation: Option<String>,
@@ -42,6 +44,7 @@ impl Wanted {
             id: column.id,
             name: column.name.clone(),
             ty: if native { column.declared_type.clone() } else { sql_type(&column.ty) },
+            inferred: column.declared_type.is_empty() && column.id.is_none(),
             nullable: column.nullable,
             default: column.default.clone().filter(|_| native && column.numbering.is_none()),
             collation: column.collation.clone().filter(|_| native),

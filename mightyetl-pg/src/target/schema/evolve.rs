@@ -6,7 +6,8 @@ use tokio_postgres::Client;
 use super::columns::{Existing, Wanted};
 use super::record::{Followed, Record};
 use super::{SchemaChanges, alter, alter_column, attempt, refusal, run};
-use crate::sql::ident;
+use crate::sql::{ident, qualified};
+use crate::target::server::ask;
 
 /// How the wanted columns come from those that the table followed before.
 struct Difference<'a> {
@@ -68,7 +69,11 @@ pub(super) async fn follow(
             run(client, &fill).await?;
         }
         let was = was.or_else(|| before.iter().find(|old| old.name == column.name));
-        if was.is_some_and(|was| was.ty == has.ty) && has.ty != column.ty {
+        let is_retyped = was.is_some_and(|was| was.ty != column.ty) && has.ty != column.ty;
+        let is_settled = column.inferred
+            && is_retyped
+            && (!record.made || changes != SchemaChanges::Stop && reinfer(client, table, column, &has.ty).await?);
+        if !is_settled && was.is_some_and(|was| was.ty == has.ty) && has.ty != column.ty {
             let retype = alter_column(table, &column.name, format!("TYPE {}", column.type_and_collation()));
             if changes == SchemaChanges::Stop || !widens(&has.ty, &column.ty) {
                 let retype = format!("{retype} USING {}::text::{}", ident(&column.name), column.ty);
@@ -86,6 +91,19 @@ pub(super) async fn follow(
         }
     }
     Ok(())
+}
+
+/// Follows an inferred type that later values have corrected, if no value suffers. Returns whether it could.
+async fn reinfer(client: &Client, table: &TableName, column: &Wanted, has: &str) -> Result<bool> {
+    let (name, ty) = (ident(&column.name), &column.ty);
+    let has_values = format!("SELECT EXISTS (SELECT FROM {} WHERE {name} IS NOT NULL)", qualified(table));
+    let using = match (has, &**ty) {
+        ("numeric", "bigint") | ("json", "bigint" | "numeric") => return Ok(true),
+        ("text", _) if !ask(client, &has_values).await? => "NULL".into(),
+        ("text" | "bigint" | "numeric" | "boolean", "json") => format!("to_json({name})"),
+        _ => return Ok(false),
+    };
+    run(client, &alter_column(table, &column.name, format!("TYPE {ty} USING {using}"))).await.map(|()| true)
 }
 
 /// Sees to the columns that have lost their names. Returns whether it changed the table.

@@ -19,6 +19,7 @@ use std::sync::Arc;
 
 use mightyetl_core::structure::UserType;
 use mightyetl_core::{Context, Error, Result, Table, TableName};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio_postgres::Client;
 
@@ -34,7 +35,7 @@ use crate::sql::{ident, qualified};
 /// Which changes to the source's tables a [`PgTarget`](crate::PgTarget) makes to its own.
 ///
 /// Any other stops the pipeline with the statement to run, and it resumes once that has been run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SchemaChanges {
     /// New tables, new columns, new enum labels and widened types.
@@ -47,7 +48,7 @@ pub enum SchemaChanges {
 }
 
 /// A kind of statement by which a [`PgTarget`](crate::PgTarget) follows its source.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Ddl {
     /// A table that appears after the first ones, with its types.
@@ -61,6 +62,28 @@ pub enum Ddl {
 /// Where a source's table goes.
 pub(crate) fn destination(name: &TableName) -> TableName {
     TableName::new(if name.schema.is_empty() { "public" } else { &name.schema }, &name.name)
+}
+
+/// The target's name for a column of `table`: its own, or else the one that differs only in case or outer spaces.
+pub(crate) fn spelling<'n>(
+    name: &'n str,
+    table: &Table,
+    in_target: impl Iterator<Item = &'n str> + Clone,
+) -> Result<&'n str> {
+    if in_target.clone().any(|has| has == name) {
+        return Ok(name);
+    }
+    let folded = name.trim().to_lowercase();
+    let is_alike = |other: &str| other.trim().to_lowercase() == folded;
+    let mut alike = in_target.filter(|has| is_alike(has) && table.column(has).is_none());
+    let rivals = table.columns.iter().filter(|column| is_alike(&column.name)).count();
+    match (alike.next(), alike.next()) {
+        (None, _) => Ok(name),
+        (Some(has), None) if rivals == 1 => Ok(has),
+        _ => Err(Error::fatal("it is ambiguous which column of the target is meant, as several differ only in case")
+            .in_column(name)
+            .with_remedy("give it the target's exact name in a `rename` step")),
+    }
 }
 
 pub(crate) struct Tables {
@@ -114,8 +137,13 @@ impl Tables {
 
     async fn reconcile(&mut self, client: &Client, table: &Table) -> Result<()> {
         let name = destination(&table.name);
-        let wanted = Wanted::all(table, self.native)?;
+        let mut wanted = Wanted::all(table, self.native)?;
         let (existing, recorded) = (Existing::all(client, &name).await?, self.records.get(&name).cloned());
+        if let Some(existing) = existing.as_ref().filter(|_| !self.native) {
+            for column in &mut wanted {
+                column.name = spelling(&column.name, table, existing.iter().map(|has| &*has.name))?.to_owned();
+            }
+        }
         let mut record = recorded.clone().unwrap_or_default();
         match existing {
             None => {

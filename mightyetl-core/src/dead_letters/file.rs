@@ -1,0 +1,201 @@
+//! Dead letters in a file of JSON lines.
+//!
+//! A run appends, so that a commit costs no more than its own letters. The file is written anew to remove a letter,
+//! and on closing, so that a person finds one line for each.
+
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::LetterStore;
+use crate::{Context, Error, RelativePath, Result};
+
+/// Keeps dead letters in a file that only its owner can read, one line of JSON each.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LetterFile {
+    /// A file for this pipeline alone. Default: `dead-letters.jsonl` in the pipeline's state folder.
+    path: Option<RelativePath>,
+    #[serde(skip)]
+    open: Option<Open>,
+}
+
+#[derive(Debug)]
+struct Open {
+    path: PathBuf,
+    /// A save that outlives its caller keeps the lock.
+    lock: Arc<File>,
+    ids: HashSet<String>,
+    /// Whether a later line has replaced an earlier one.
+    untidy: bool,
+}
+
+#[derive(Deserialize)]
+struct Line<'a> {
+    #[serde(borrow)]
+    id: Cow<'a, str>,
+}
+
+impl LetterFile {
+    /// Keeps them in this file, which is for one pipeline alone.
+    pub fn new(path: impl Into<RelativePath>) -> Self {
+        Self { path: Some(path.into()), open: None }
+    }
+
+    fn path(&self, pipeline: &Context) -> PathBuf {
+        self.path.as_ref().map_or_else(|| pipeline.state_folder.join("dead-letters.jsonl"), |path| path.to_path_buf())
+    }
+
+    fn opened(&mut self) -> Result<&mut Open> {
+        self.open.as_mut().ok_or_else(|| Error::fatal("the dead letters are not open"))
+    }
+}
+
+impl Open {
+    async fn work<T: Send + 'static>(&self, work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static) -> Result<T> {
+        let lock = self.lock.clone();
+        on_disk(&self.path, move |path| (work(path), lock).0).await
+    }
+}
+
+#[async_trait]
+impl LetterStore for LetterFile {
+    async fn open(&mut self, pipeline: &Context) -> Result<()> {
+        self.open = None;
+        let path = self.path(pipeline);
+        let lock = on_disk(&path, |path| {
+            fs::create_dir_all(folder(path))?;
+            let lock = File::create(beside(path, ".lock"))?;
+            match lock.try_lock() {
+                Ok(()) => Ok(Some(lock)),
+                Err(TryLockError::WouldBlock) => Ok(None),
+                Err(TryLockError::Error(error)) => Err(error),
+            }
+        });
+        let lock = lock.await?.ok_or_else(|| {
+            Error::transient(format!("another instance of the pipeline is using {}", path.display()))
+                .with_remedy("stop it first")
+        })?;
+        self.open = Some(Open { path, lock: lock.into(), ids: HashSet::new(), untidy: false });
+        Ok(())
+    }
+
+    async fn read(&mut self) -> Result<Vec<String>> {
+        let open = self.opened()?;
+        let lines = open.work(lines).await?;
+        open.ids = lines.iter().filter_map(|line| Some(id(line)?.into_owned())).collect();
+        open.untidy = open.ids.len() < lines.len();
+        Ok(lines)
+    }
+
+    async fn save(&mut self, changes: Vec<(String, Option<String>)>) -> Result<()> {
+        let open = self.opened()?;
+        changes.iter().for_each(|(id, _)| open.untidy |= !open.ids.insert(id.clone()));
+        match changes.iter().all(|(_, letter)| letter.is_some()) {
+            true => open.work(|path| append(path, changes.into_iter().filter_map(|(_, letter)| letter))).await,
+            false => open.work(|path| rewrite(path, changes)).await,
+        }
+    }
+
+    async fn close(&mut self) {
+        if let Some(open) = self.open.take().filter(|open| open.untidy)
+            && let Err(error) = open.work(|path| rewrite(path, Vec::new())).await
+        {
+            tracing::warn!("{error}");
+        }
+    }
+
+    fn place(&self, pipeline: &Context) -> String {
+        self.path(pipeline).display().to_string()
+    }
+}
+
+fn id(line: &str) -> Option<Cow<'_, str>> {
+    serde_json::from_str::<Line<'_>>(line).ok().map(|line| line.id)
+}
+
+/// Reads the letters, and leaves the file ending in a whole line.
+fn lines(path: &Path) -> io::Result<Vec<String>> {
+    let mut bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        bytes => bytes?,
+    };
+    let whole = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+    if whole < bytes.len() {
+        // An editor leaves a whole letter there. A crash leaves the start of one, whose record will come again.
+        let tail = &bytes[whole..];
+        let begun = tail.iter().zip(b"{\"version\":").all(|(a, b)| a == b);
+        if begun && serde_json::from_slice::<serde::de::IgnoredAny>(tail).is_err_and(|error| error.is_eof()) {
+            private().open(path)?.set_len(whole as u64)?;
+            bytes.truncate(whole);
+        } else if str::from_utf8(tail).is_ok_and(|tail| id(tail.trim_start_matches('\u{feff}')).is_some()) {
+            append(path, [String::new()].into_iter())?;
+        }
+    }
+    let text = String::from_utf8(bytes).map_err(|_| io::Error::other("it is not saved as UTF-8"))?;
+    Ok(text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim().is_empty()).map(str::to_owned).collect())
+}
+
+fn append(path: &Path, letters: impl Iterator<Item = String>) -> io::Result<()> {
+    let mut file = private().append(true).open(path)?;
+    let length = file.metadata()?.len();
+    let text: String = letters.map(|letter| letter + "\n").collect();
+    file.write_all(text.as_bytes()).and_then(|()| file.sync_data()).inspect_err(|_| _ = file.set_len(length))?;
+    if length == 0 { sync_folder(path) } else { Ok(()) }
+}
+
+fn rewrite(path: &Path, changes: Vec<(String, Option<String>)>) -> io::Result<()> {
+    let (mut places, mut letters) = (HashMap::new(), Vec::new());
+    let mut stored = Vec::new();
+    for line in lines(path)? {
+        let id = id(&line).ok_or_else(|| io::Error::other("one of its lines is no letter"))?.into_owned();
+        stored.push((id, Some(line)));
+    }
+    for (id, letter) in stored.into_iter().chain(changes) {
+        let place = *places.entry(id).or_insert(letters.len());
+        letters.resize(letters.len().max(place + 1), None);
+        letters[place] = letter;
+    }
+    let draft = beside(path, ".new");
+    let mut file = private().truncate(true).open(&draft)?;
+    file.write_all(letters.into_iter().flatten().map(|letter| letter + "\n").collect::<String>().as_bytes())?;
+    file.sync_data()?;
+    fs::rename(draft, path)?;
+    sync_folder(path)
+}
+
+fn private() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.write(true).create(true);
+    options
+}
+
+fn beside(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
+fn folder(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn sync_folder(path: &Path) -> io::Result<()> {
+    if cfg!(unix) { File::open(folder(path))?.sync_all() } else { Ok(()) }
+}
+
+async fn on_disk<T: Send + 'static>(
+    path: &Path,
+    work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+) -> Result<T> {
+    crate::engine::use_file("the dead letters", path, work).await
+}

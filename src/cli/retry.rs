@@ -1,0 +1,28 @@
+//! `mightyetl retry`.
+
+use indicatif::HumanCount;
+use mightyetl::{Pipeline, Result};
+
+use super::console::Console;
+use super::{Ending, status_file};
+
+const MOST_SHOWN: usize = 10;
+
+pub async fn retry(pipeline: Pipeline, console: &Console) -> Result<Ending> {
+    let (name, folder) = (pipeline.name().to_owned(), pipeline.state_folder());
+    let retried = pipeline.retry().await?;
+    let left = retried.left.len();
+    status_file::amend(folder, |status| status.dead_letters = left as u64);
+    retried.left.iter().take(MOST_SHOWN).for_each(|error| console.say(format_args!("{error}")));
+    if left > MOST_SHOWN {
+        console.say(format_args!("and {} more", HumanCount((left - MOST_SHOWN) as u64)));
+    }
+    console.say(format_args!(
+        "{name} retried its dead letters: {} delivered, {} superseded by later changes, {} left in {}",
+        HumanCount(retried.delivered),
+        HumanCount(retried.superseded),
+        HumanCount(left as u64),
+        retried.place
+    ));
+    Ok(if left == 0 { Ending::Done } else { Ending::WithRejects })
+}
