@@ -19,6 +19,7 @@ pub enum Contender {
     Recvlogical,
     Subscription,
     Dump,
+    Psql,
     Inserts,
     Unnest,
 }
@@ -33,6 +34,7 @@ impl Contender {
             Self::Recvlogical => "pg_recvlogical",
             Self::Subscription => "subscription",
             Self::Dump => "pg_dump | psql",
+            Self::Psql => "psql \\copy",
             Self::Inserts => "one INSERT a record",
             Self::Unnest => "bare unnest",
         }
@@ -53,7 +55,9 @@ impl Contender {
             Self::Debezium => debezium::drain(bench, source, &run),
             Self::Recvlogical => recvlogical::drain(source, &run),
             Self::OursAtLeastOnce | Self::DebeziumExactlyOnce => unreachable!("only latency compares guarantees"),
-            Self::Subscription | Self::Dump | Self::Inserts | Self::Unnest => unreachable!("these write to Postgres"),
+            Self::Subscription | Self::Dump | Self::Psql | Self::Inserts | Self::Unnest => {
+                unreachable!("these write to Postgres")
+            }
         });
         if self == Self::Recvlogical {
             recvlogical::check_complete(source, &run);

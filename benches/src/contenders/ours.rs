@@ -1,6 +1,7 @@
 //! The `mightyetl` command with its default settings. Its whole life is counted, start-up included.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -37,12 +38,17 @@ consume:
     let folder = tempfile::tempdir().expect("a temporary folder");
     let file = folder.path().join("pipeline.yaml");
     fs::write(&file, descriptor).expect("cannot write the descriptor");
+    (Process::spawn(command(&file).args(flags)), folder)
+}
 
+/// `mightyetl run` for a descriptor.
+pub fn command(descriptor: &Path) -> Command {
     let binary = std::env::current_exe().expect("our own path").with_file_name("mightyetl");
     let prefix = std::env::var("MIGHTYETL_BENCH_PREFIX").unwrap_or_default();
     let mut words = prefix.split_whitespace().map(Into::into).chain([binary]);
     let mut command = Command::new(words.next().expect("the binary is a word"));
-    (Process::spawn(command.args(words).arg("run").arg(file).args(flags)), folder)
+    command.args(words).arg("run").arg(descriptor);
+    command
 }
 
 pub fn drain(bench: &Bench, source: &Source, run: &str) -> Usage {

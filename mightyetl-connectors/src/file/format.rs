@@ -1,0 +1,67 @@
+//! The formats. A new one needs a variant here, a reader and an encoder.
+
+use std::path::Path;
+
+use mightyetl_core::{Error, Result};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+/// How a file holds its records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Format {
+    /// A header and rows, with a comma or another separator: `.csv`, `.txt`.
+    Csv,
+    /// The same with tabs: `.tsv`, `.tab`.
+    Tsv,
+    /// An array of objects: `.json`.
+    Json,
+    /// One object a line: `.jsonl`, `.ndjson`.
+    #[serde(alias = "ndjson")]
+    Jsonl,
+}
+
+/// A file's name in its three parts: `orders`, `.csv`, `.gz`. The last two may be empty.
+pub(super) fn split_name(name: &str) -> (&str, &str, &str) {
+    fn split(name: &str) -> (&str, &str) {
+        name.split_at(name.rfind('.').unwrap_or(name.len()))
+    }
+    let (plain, gzip) = Some(split(name)).filter(|(_, last)| last.eq_ignore_ascii_case(".gz")).unwrap_or((name, ""));
+    let (stem, extension) = split(plain);
+    (stem, extension, gzip)
+}
+
+impl Format {
+    /// The format that was set, or else the one that the extension names.
+    pub(super) fn of(set: Option<Self>, path: &Path) -> Result<Self> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let named = match &*split_name(&name).1.to_ascii_lowercase() {
+            ".csv" | ".txt" => Some(Self::Csv),
+            ".tsv" | ".tab" => Some(Self::Tsv),
+            ".json" => Some(Self::Json),
+            ".jsonl" | ".ndjson" => Some(Self::Jsonl),
+            _ => None,
+        };
+        set.or(named).ok_or_else(|| {
+            Error::config(format!("the name `{}` does not tell the format", path.display()))
+                .with_remedy("set `format` to csv, tsv, json or jsonl")
+        })
+    }
+
+    /// The separator of a delimited format, where nothing says otherwise.
+    pub(super) fn usual_delimiter(self) -> u8 {
+        if self == Self::Tsv { b'\t' } else { b',' }
+    }
+}
+
+/// Reads the `delimiter` option, in which `\t` need not be an escape.
+pub(super) fn delimiter(option: Option<&str>) -> Result<Option<u8>> {
+    match option.map(str::as_bytes) {
+        None => Ok(None),
+        Some(b"\\t" | b"tab") => Ok(Some(b'\t')),
+        Some(&[byte]) if !matches!(byte, b'"' | b'\r' | b'\n') => Ok(Some(byte)),
+        Some(_) => Err(Error::config("`delimiter` is not one ASCII character, or is a quote or a line break")
+            .with_remedy("set it to a character such as \";\", or to tab")),
+    }
+}

@@ -1,0 +1,37 @@
+//! CSV, TSV, JSON and JSON Lines files, as a source, a step and a target.
+
+mod format;
+mod options;
+mod paths;
+mod read;
+mod scan;
+mod source;
+mod step;
+mod target;
+mod write;
+
+use std::fmt::Display;
+use std::io;
+
+use mightyetl_core::{Error, Result};
+
+pub use self::format::Format;
+pub use self::source::FileSource;
+pub use self::step::FileStep;
+pub use self::target::FileTarget;
+
+/// Runs work on the disk off the async runtime.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::fatal)?
+}
+
+/// The error for a file that cannot be read or written. A full disk may pass.
+fn failed(verb: &str, file: impl Display, error: &io::Error) -> Error {
+    let cause = format!("cannot {verb} {file}: {error}");
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Error::transient(cause),
+        io::ErrorKind::NotFound => Error::fatal(cause).with_remedy("correct `path`"),
+        io::ErrorKind::PermissionDenied => Error::fatal(cause).with_remedy("give this user access to it"),
+        _ => Error::fatal(cause),
+    }
+}

@@ -1,0 +1,48 @@
+//! Turns files into rows: bytes into text, text into records, and records into cells.
+
+mod csv;
+mod decode;
+mod fields;
+mod json;
+mod layout;
+mod text;
+
+use std::sync::Arc;
+
+use mightyetl_core::{Batch, Offset, Result, Table, TableName};
+
+pub(super) use self::text::Text;
+use super::Format;
+use super::options::Options;
+
+/// Reads the files of one format into one table, one file after the other.
+pub(super) trait Reader: Send {
+    /// Starts on a file, and takes whatever comes before its first record.
+    fn begin(&mut self, text: &mut Text) -> Result<()>;
+
+    /// Makes the next record the text's [latest](Text::record), or returns false at the end. An error means that the
+    /// records from here on cannot be told apart.
+    fn next(&mut self, text: &mut Text) -> Result<bool>;
+
+    /// Adds the latest record to a batch. An error is that one record's.
+    fn push(&mut self, record: &str, line: u64, batch: &mut Batch, offset: Offset) -> Result<()>;
+
+    /// The table, as far as it is known.
+    fn table(&self) -> &Arc<Table>;
+
+    /// Whether the table depends on the records, and not only on what comes before them.
+    fn learns(&self) -> bool {
+        false
+    }
+
+    /// Grows the table for the latest record.
+    fn learn(&mut self, _record: &str) {}
+}
+
+pub(super) fn reader(format: Format, table: TableName, options: &Options) -> Box<dyn Reader> {
+    match format {
+        Format::Csv | Format::Tsv => Box::new(csv::Csv::new(table, options.clone(), format.usual_delimiter())),
+        Format::Json => Box::new(json::Json::values(table)),
+        Format::Jsonl => Box::new(json::Json::lines(table)),
+    }
+}
