@@ -51,7 +51,9 @@ impl Edit {
         Ok(())
     }
 
-    fn append(&self, text: &str, out: &mut String) -> Result<()> {
+    /// Appends the edited value.
+    #[inline]
+    pub(super) fn append(&self, text: &str, out: &mut String) -> Result<()> {
         match self {
             Self::Upper => upper(text, out),
             Self::Lower => lower(text, out),
@@ -119,8 +121,12 @@ pub(crate) fn upper(text: &str, out: &mut String) {
 
 /// Appends what `str::to_lowercase` returns.
 fn lower(text: &str, out: &mut String) {
-    // The one letter whose lower case depends on its neighbours.
-    if text.contains('Σ') {
+    if text.is_ascii() {
+        let start = out.len();
+        out.push_str(text);
+        out[start..].make_ascii_lowercase();
+    } else if text.contains('Σ') {
+        // The one letter whose lower case depends on its neighbours.
         out.push_str(&text.to_lowercase());
     } else {
         out.extend(text.chars().flat_map(char::to_lowercase));

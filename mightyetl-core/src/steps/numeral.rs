@@ -1,5 +1,6 @@
 //! Numbers as people and JSON write them, read digit by digit so that nothing is lost at any size.
 
+use std::cmp::Ordering;
 use std::ops::RangeInclusive;
 
 /// Further than any digit that is ever printed, and too near for a sum to overflow.
@@ -56,11 +57,24 @@ impl<'a> Numeral<'a> {
         Some(trailing - self.scale()..=self.exponent + self.whole.len() as i64 - 1 - leading)
     }
 
+    /// Compares the numbers, however they are written.
+    pub(super) fn compare(&self, other: &Self) -> Ordering {
+        let (Some(ours), Some(theirs)) = (self.powers(), other.powers()) else {
+            let sign = |number: &Self| number.powers().map_or(0, |_| if number.negative { -1 } else { 1 });
+            return sign(self).cmp(&sign(other));
+        };
+        let size = ours.end().cmp(theirs.end()).then_with(|| {
+            let powers = || (*ours.start().min(theirs.start())..=*ours.end()).rev();
+            powers().map(|power| self.digit(power)).cmp(powers().map(|power| other.digit(power)))
+        });
+        other.negative.cmp(&self.negative).then(if self.negative { size.reverse() } else { size })
+    }
+
     /// Appends it with exactly `places` places, ties away from zero, and no exponent, `+` or negative zero.
     ///
     /// The caller bounds its size.
-    pub(crate) fn round(&self, places: u8, out: &mut String) {
-        let last = -i64::from(places);
+    pub(crate) fn round(&self, places: impl Into<i64>, out: &mut String) {
+        let last = -places.into();
         // Rounding up raises the lowest digit that is not 9, and clears those below it.
         let raised = (self.digit(last - 1) >= 5).then(|| (last..).find(|&power| self.digit(power) != 9)).flatten();
         let digit = |power| match raised {
@@ -70,7 +84,7 @@ impl<'a> Numeral<'a> {
         let highest = self.powers().map(|powers| *powers.end()).max(raised).filter(|&highest| highest >= last);
         out.extend((self.negative && highest.is_some()).then_some('-'));
         out.extend((0..highest.unwrap_or(0).max(0) + 1).rev().map(digit));
-        out.extend((places > 0).then_some('.'));
+        out.extend((last < 0).then_some('.'));
         out.extend((last..0).rev().map(digit));
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -17,18 +18,27 @@ use crate::{Batch, Cell, Change, Column, Error, Op, Output, Result, Table, Table
 /// ```
 /// let step = mightyetl_core::Outbox::new().table("public.outbox").topic_prefix("events.").headers(["id", "type"]);
 /// ```
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[must_use]
 pub struct Outbox {
+    /// The table whose new rows are published.
     table: Option<String>,
+    /// The prefix of the logical messages that are published.
     messages: Option<String>,
+    /// The column that ends the topic's name.
     topic: String,
+    /// The text that starts the topic's name.
     topic_prefix: String,
+    /// The column that holds the key.
     key: String,
+    /// The column that holds the payload.
     payload: String,
+    /// The columns that become headers.
     headers: Vec<String>,
+    /// Whether the rows that a copy finds are published.
     copied_rows: bool,
+    /// The topic for messages that name none.
     message_topic: Option<String>,
 }
 
@@ -126,10 +136,7 @@ impl Outbox {
     }
 
     fn is_outbox(&self, name: &TableName) -> bool {
-        self.table.as_deref().is_some_and(|table| {
-            let in_schema = table.strip_prefix(&name.schema).and_then(|rest| rest.strip_prefix('.'));
-            table == name.name || in_schema == Some(&name.name)
-        })
+        self.table.as_deref().is_some_and(|table| super::names_table(table, name))
     }
 
     /// The columns or fields that follow the topic in a record.
@@ -220,6 +227,14 @@ fn record_shape(name: TableName, headers: &[String], types: impl IntoIterator<It
 
 #[async_trait]
 impl Transform for Outbox {
+    fn name(&self) -> &str {
+        "outbox"
+    }
+
+    fn reshape(&self, table: &Arc<Table>) -> Result<Option<Arc<Table>>> {
+        Ok((!self.is_outbox(&table.name)).then(|| table.clone()))
+    }
+
     async fn apply(&self, input: &Batch, out: &mut Output) -> Result<()> {
         self.check()?;
         let (mut layout, mut shapes) = (None, None);

@@ -1,15 +1,16 @@
 //! Rules for the values of named columns, as a step and for batches.
 
-use std::collections::{BTreeMap, HashMap};
-use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::edit::Edit;
-use crate::structure::Structure;
-use crate::{Batch, Cell, Change, Error, Op, Output, Result, Table, Transform};
+use super::fused::{Step, step};
+use super::options::require_work;
+use super::plan::{Made, Planner};
+use crate::Result;
 
 /// Changes the case of columns, rounds them, or runs your own functions on them.
 ///
@@ -23,13 +24,13 @@ use crate::{Batch, Cell, Change, Error, Op, Output, Result, Table, Transform};
 ///
 /// let rules = Rules::new().upper("name").round("amount", 2).rule("phone", |phone| Ok(phone.replace(' ', "")));
 /// ```
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(from = "Options")]
+#[schemars(with = "Options")]
 #[must_use]
 pub struct Rules {
     table: Option<String>,
     rules: Vec<Rule>,
-    plans: Plans,
 }
 
 #[derive(Clone, Debug)]
@@ -48,11 +49,6 @@ impl Rules {
     /// What a batch gets by default: `name` in upper case, `email` in lower case and `amount` to two places.
     pub fn standard() -> Self {
         Self::new().upper("name").lower("email").round("amount", 2)
-    }
-
-    /// Applies the rules only to `schema.table`, or to the tables with this name in any schema. Case matters.
-    pub fn table(self, table: impl Into<String>) -> Self {
-        Self { table: Some(table.into()), ..self }
     }
 
     /// Turns a column into upper case, by Unicode's full mapping: `ß` becomes `SS`.
@@ -75,7 +71,7 @@ impl Rules {
 
     /// Replaces each value of a column with what `rule` makes of it, which has to fit the column's type.
     ///
-    /// To refuse a value, return an [`Error::record`] that does not repeat it. On a key column, different values have
+    /// To refuse a value, return an [`Error::record`](crate::Error::record) that does not repeat it. On a key column, different values have
     /// to stay different.
     pub fn rule(
         self,
@@ -85,17 +81,9 @@ impl Rules {
         self.with(column.into(), Edit::Own(Arc::new(rule)))
     }
 
-    /// The step, if it has any rule.
-    pub fn checked(self) -> Result<Self> {
-        match self.rules.is_empty() {
-            true => Err(Error::config("the step has no rules").with_remedy("set `upper`, `lower` or `round`")),
-            false => Ok(self),
-        }
-    }
-
     fn with(mut self, column: String, edit: Edit) -> Self {
         self.rules.push(Rule { upper_column: column.to_uppercase(), column, edit });
-        Self { plans: Plans::default(), ..self }
+        self
     }
 
     /// The index of the first rule for a name in upper case.
@@ -111,163 +99,47 @@ impl Rules {
         let later = later.iter().filter(|rule| rule.upper_column == first.upper_column);
         (&first.column, [first].into_iter().chain(later).map(|rule| &rule.edit))
     }
-
-    fn applies_to(&self, change: Change<'_>) -> bool {
-        // These have no columns of a source table.
-        !matches!(change.op(), Op::Drop | Op::Message | Op::Publish)
-            && !self.rules.is_empty()
-            && self.table.as_deref().is_none_or(|table| super::names_table(table, &change.table().name))
-    }
-
-    fn plan(&self, source: &Arc<Table>) -> Result<Arc<Plan>> {
-        let mut plans = self.plans.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let address = Arc::as_ptr(source).addr();
-        if let Some(plan) = plans.get(&address) {
-            return Ok(plan.clone());
-        }
-        if plans.len() == plans.capacity() {
-            plans.retain(|_, plan| plan.source.strong_count() > 0);
-        }
-        let plan = Arc::new(Plan::new(source, &self.rules)?);
-        plans.insert(address, plan.clone());
-        Ok(plan)
-    }
 }
 
-#[async_trait]
-impl Transform for Rules {
-    async fn apply(&self, input: &Batch, out: &mut Output) -> Result<()> {
-        let (mut latest, mut edited) = (None::<Arc<Plan>>, Edited::default());
-        for change in input {
-            if !self.applies_to(change) {
-                out.keep(change)?;
-                continue;
+step!(Rules, "rules");
+
+impl Step for Rules {
+    fn verify(&self) -> Result<()> {
+        require_work(self.rules.len(), "`upper`, `lower` or `round`")
+    }
+
+    fn plan(&self, planner: &mut Planner) -> Result<()> {
+        for Rule { column, edit, .. } in &self.rules {
+            let index = planner.table.find_column(column)?;
+            if !matches!(edit, Edit::Own(_)) {
+                planner
+                    .refuse_key(index, "remove the rule, or write your own with `Rules::rule` if keys stay distinct")?;
             }
-            let place = |error: Error| error.in_table(&change.table().name).at(change.offset());
-            let plan = match &mut latest {
-                Some(plan) if plan.source.as_ptr() == Arc::as_ptr(change.table()) => plan,
-                other => other.insert(self.plan(change.table()).map_err(place)?),
-            };
-            plan.apply(change, &mut edited, out).map_err(place)?;
+            let edit = edit.fit(&mut planner.table.columns[index]);
+            let edit = edit.map_err(|error| error.in_column(column).with_remedy("remove the rule for this column"))?;
+            planner.edit(index, move |text, out| match edit.append(text, out) {
+                Ok(()) => Ok(Made::Text),
+                Err(error) if error.remedy().is_some() => Err(error),
+                Err(error) => {
+                    Err(error.with_remedy("change the rule, or correct or filter such values in a step before it"))
+                }
+            })?;
         }
         Ok(())
     }
 }
 
-/// The plans by the address of their source table. They outlive a batch because targets tell versions of a table
-/// apart by address too.
-#[derive(Default)]
-struct Plans(Mutex<HashMap<usize, Arc<Plan>>>);
-
-impl Clone for Plans {
-    fn clone(&self) -> Self {
-        Self::default()
-    }
-}
-
-impl fmt::Debug for Plans {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("..")
-    }
-}
-
-/// What the rules do to one version of a table.
-struct Plan {
-    /// Keeps any other table from getting the same address.
-    source: Weak<Table>,
-    result: Arc<Table>,
-    /// By the index of their column.
-    edits: BTreeMap<usize, Vec<Edit>>,
-}
-
-/// The new values of one change, each with the index of its cell and its end in `text`.
-#[derive(Default)]
-struct Edited {
-    text: String,
-    ends: Vec<(usize, usize)>,
-    scratch: String,
-}
-
-impl Plan {
-    fn new(source: &Arc<Table>, rules: &[Rule]) -> Result<Self> {
-        let (mut result, mut edits) = (Table::clone(source), BTreeMap::<_, Vec<_>>::new());
-        for rule in rules {
-            let (index, edit) = rule.fit(&mut result).map_err(|error| error.in_column(&rule.column))?;
-            edits.entry(index).or_default().push(edit);
-        }
-        // Edited values may break a constraint or a unique index, and a generated column may no longer compute.
-        let Structure { types, indexes, .. } = &*source.structure;
-        let indexes = indexes.iter().filter(|index| !index.unique).cloned().collect();
-        result.structure = Arc::new(Structure { types: types.clone(), indexes, ..Structure::default() });
-        Ok(Self { source: Arc::downgrade(source), result: Arc::new(result), edits })
-    }
-
-    fn apply(&self, change: Change<'_>, edited: &mut Edited, out: &mut Output) -> Result<()> {
-        let (rows, columns) = (change.before().into_iter().chain(change.after()), &self.result.columns);
-        let Edited { text, ends, scratch } = edited;
-        text.clear();
-        ends.clear();
-        for (nth, row) in rows.clone().enumerate() {
-            for (&index, edits) in &self.edits {
-                let (Cell::Value(value), start) = (row.cell(index), text.len()) else { continue };
-                text.push_str(value);
-                let applied = edits.iter().try_for_each(|edit| edit.replace(text, start, scratch));
-                applied.map_err(|error| with_remedy(error.in_column(&columns[index].name)))?;
-                ends.push((nth * columns.len() + index, text.len()));
-            }
-        }
-        let (mut ends, mut start) = (ends.iter().peekable(), 0);
-        let cells = rows.flat_map(|row| row.cells()).enumerate().map(|(index, cell)| {
-            let new = ends.next_if(|(edited, _)| *edited == index);
-            new.map_or(cell, |&(_, end)| Cell::Value(&text[std::mem::replace(&mut start, end)..end]))
-        });
-        out.emit(change, change.op(), &self.result, cells)
-    }
-}
-
-fn with_remedy(error: Error) -> Error {
-    match error.remedy() {
-        Some(_) => error,
-        None => error.with_remedy("change the rule, or correct or filter such values in a step before it"),
-    }
-}
-
-impl Rule {
-    /// Adjusts its column in `table`, and returns that column's index and the edit for its cells.
-    fn fit(&self, table: &mut Table) -> Result<(usize, Edit)> {
-        let index = self.find(table)?;
-        if table.key.contains(&index) && !matches!(self.edit, Edit::Own(_)) {
-            return Err(Error::fatal("a rule on a key column could give two rows one key, and so lose one")
-                .with_remedy("remove the rule or, if keys stay distinct, write it as your own with `Rules::rule`"));
-        }
-        let column = &mut table.columns[index];
-        let edit = self.edit.fit(column).map_err(|error| error.with_remedy("remove the rule for this column"))?;
-        if let Some(backfill) = &mut column.backfill {
-            edit.replace(backfill, 0, &mut String::new()).map_err(with_remedy)?;
-        }
-        Ok((index, edit))
-    }
-
-    fn find(&self, table: &Table) -> Result<usize> {
-        let columns = &table.columns;
-        let mut alike = (0..columns.len()).filter(|&index| columns[index].name.to_uppercase() == self.upper_column);
-        match (table.column(&self.column), alike.next(), alike.next()) {
-            (Some(index), ..) | (None, Some(index), None) => Ok(index),
-            (None, None, _) => Err(Error::fatal("a rule names a column that the table lacks")
-                .with_remedy("correct the name, or set `table` to the table that the rules are for")),
-            _ => Err(Error::fatal("a rule names several columns that differ only in case")
-                .with_remedy("spell it exactly as one of them")),
-        }
-    }
-}
-
 /// The step's `config` in a descriptor.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Options {
+    /// The table that the rules are for. Default: every table.
     table: Option<String>,
+    /// Columns to turn to upper case.
     upper: Vec<String>,
+    /// Columns to turn to lower case.
     lower: Vec<String>,
+    /// Columns to round, each with its number of decimal places.
     round: BTreeMap<String, u8>,
 }
 
@@ -283,8 +155,9 @@ impl From<Options> for Rules {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::structure::{Index, UserType, UserTypeKind};
-    use crate::{Column, ErrorKind, TableName, Type, transform};
+    use crate::steps::tests::{run, shown};
+    use crate::structure::{Index, Structure, UserType, UserTypeKind};
+    use crate::{Batch, Cell, Column, ErrorKind, Op, Table, TableName, Transform, Type};
 
     const ROW: [&str; 4] = ["1", "Weiß", "A@B", "99.995"];
 
@@ -300,14 +173,8 @@ mod tests {
         batch
     }
 
-    /// Each change that comes out, as its operation and its cells.
     async fn through(rules: &Rules, batch: Batch) -> Result<Vec<String>> {
-        let shown = |change: Change<'_>| {
-            let cells = change.before().into_iter().chain(change.after()).flat_map(|row| row.cells());
-            let cells = cells.map(|cell| cell.value().map_or(format!("{cell:?}"), String::from));
-            cells.fold(change.op().as_str().to_owned(), |all, cell| format!("{all}|{cell}"))
-        };
-        Ok(transform::apply(rules, batch).await?.iter().map(shown).collect())
+        run(rules, batch).await.map(|batch| shown(&batch))
     }
 
     #[tokio::test]
@@ -321,8 +188,8 @@ mod tests {
         batch.push(Op::Drop, &Arc::new(Table::new(table.name.clone(), [])), 5, [""; 0]).unwrap();
         let expected = [
             "insert|1|WEISS|a@b|100.00",
-            "update|1|WEISS|a@b|100.00|1|Unchanged|Null|NaN",
-            "delete|1|Unchanged||Unchanged",
+            "update|1|WEISS|a@b|100.00|1|WEISS|~|NaN",
+            "delete|1|?||?",
             "message|name|\\x",
             "drop",
         ];
@@ -340,34 +207,20 @@ mod tests {
         assert_eq!(Rules::new().table("t").checked().unwrap_err().kind(), ErrorKind::Config);
     }
 
-    #[tokio::test]
-    async fn every_batch_gets_the_same_adjusted_table() {
+    #[test]
+    fn the_table_is_adjusted_to_the_edited_values() {
         let mut source = table("t");
         source.columns[1].declared_type = "character varying(4)".into();
         source.columns[3].backfill = Some("0.125".into());
         let index = |unique| Index { name: "i".into(), unique, definition: "(name)".into() };
-        let types = vec![UserType { name: TableName::new("s", "mood"), kind: UserTypeKind::Enum(Vec::new()) }];
+        let types = vec![UserType { name: TableName::new("s", "mood"), kind: UserTypeKind::Domain("text".into()) }];
         source.structure =
             Arc::new(Structure { types, indexes: vec![index(true), index(false)], ..Structure::default() });
-        let (source, rules) = (Arc::new(source), Rules::standard());
-        let mut notice = Batch::new("log");
-        notice.push(Op::Schema, &source, 1, [""; 0]).unwrap();
-
-        let result = transform::apply(&rules, notice).await.unwrap().tables.remove(0);
-        assert!(Arc::ptr_eq(&result, &transform::apply(&rules, insert(&source, ROW)).await.unwrap().tables[0]));
+        let result = Rules::standard().reshape(&Arc::new(source)).unwrap().unwrap();
         let amount = &result.columns[3];
         assert_eq!((&amount.ty, amount.backfill.as_deref()), (&Type::Decimal(Some((5, 2))), Some("0.13")));
         assert_eq!(result.columns[1].declared_type, "");
         assert_eq!((result.structure.types.len(), &result.structure.indexes), (1, &vec![index(false)]));
-    }
-
-    #[tokio::test]
-    async fn plans_of_tables_that_are_gone_are_forgotten() {
-        let rules = Rules::standard();
-        for _ in 0..200 {
-            through(&rules, insert(&Arc::new(table("t")), ROW)).await.unwrap();
-        }
-        assert!(rules.plans.0.lock().unwrap().len() < 20);
     }
 
     #[tokio::test]
@@ -376,11 +229,11 @@ mod tests {
         twins.columns[1].name = "Email".into();
         let twins = Arc::new(twins);
         for (rules, kind, cause) in [
-            (Rules::new().upper("nmae"), ErrorKind::Fatal, "table lacks (table s.t, column nmae, at 1:0)"),
+            (Rules::new().upper("nmae"), ErrorKind::Fatal, "table lacks (table s.t, column nmae)"),
             (Rules::new().lower("email"), ErrorKind::Fatal, "differ only in case"),
             (Rules::new().upper("amount"), ErrorKind::Fatal, "only text"),
             (Rules::new().round("id", 0), ErrorKind::Fatal, "key column"),
-            (Rules::new().round("Email", 2), ErrorKind::Record, "(table s.t, column Email, at 1:0)"),
+            (Rules::new().round("Email", 2), ErrorKind::Record, "column Email"),
         ] {
             let error = through(&rules, insert(&twins, ["secret"; 4])).await.unwrap_err();
             assert!(error.kind() == kind && error.remedy().is_some(), "{error}");

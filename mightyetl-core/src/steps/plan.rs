@@ -1,0 +1,231 @@
+//! What steps do to one version of a table.
+//!
+//! A row is a list of slots: first the source's cells, and then one for each task's result. So selecting, dropping and
+//! renaming only choose among slots, and cost nothing for a row.
+
+use std::sync::Arc;
+
+use super::condition::Test;
+use super::fused::{Step, applies};
+use super::structure::Touched;
+use crate::{Column, Error, Result, Table, Type};
+
+/// What an edit makes of a value.
+pub(super) enum Made {
+    /// What it appended to its buffer.
+    Text,
+    /// The value as it was.
+    Same,
+    Null,
+}
+
+pub(super) type Function = Box<dyn Fn(&str, &mut String) -> Result<Made> + Send + Sync>;
+
+/// A slot, with its column's name for errors.
+#[derive(Clone)]
+pub(super) struct Input {
+    pub(super) slot: usize,
+    pub(super) name: String,
+}
+
+pub(super) enum Work {
+    Edit(Input, Function),
+    /// Fields, each with the text before it, and the text after the last.
+    Compute(Vec<(String, Input)>, String),
+    Validate(Input, Test),
+    Filter {
+        tests: Vec<(Input, Test)>,
+        any: bool,
+    },
+    /// Makes these the key.
+    Key(Vec<Input>),
+}
+
+pub(super) struct Task {
+    /// The place of its step among those that are fused, and that step's `type`.
+    pub(super) step: (usize, &'static str),
+    pub(super) work: Work,
+    /// The slots of the key before the task.
+    pub(super) key: Vec<usize>,
+    /// The columns before the task.
+    pub(super) columns: Vec<Input>,
+}
+
+pub(super) struct Plan {
+    pub(super) tasks: Vec<Task>,
+    /// The slot of each column of the result.
+    pub(super) outputs: Vec<usize>,
+    /// `None` if that is the source's table, which a plan must not keep alive.
+    result: Option<Arc<Table>>,
+}
+
+impl Plan {
+    #[inline]
+    pub(super) fn result<'t>(&'t self, source: &'t Arc<Table>) -> &'t Arc<Table> {
+        self.result.as_ref().unwrap_or(source)
+    }
+
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.tasks.is_empty() && self.result.is_none()
+    }
+}
+
+/// A plan that steps add to, one after the other.
+pub(super) struct Planner {
+    /// The table as the steps so far leave it.
+    pub(super) table: Table,
+    pub(super) touched: Touched,
+    slots: Vec<usize>,
+    width: usize,
+    tasks: Vec<Task>,
+    step: (usize, &'static str),
+    /// The slots that show the source's key.
+    of_key: Vec<usize>,
+    pub(super) masks_key: bool,
+}
+
+impl Planner {
+    pub(super) fn new(source: &Table) -> Self {
+        let (table, width) = (source.clone(), source.columns.len());
+        let (slots, of_key) = ((0..width).collect(), source.key.clone());
+        Self {
+            table,
+            touched: Touched::default(),
+            slots,
+            width,
+            tasks: Vec::new(),
+            step: (0, ""),
+            of_key,
+            masks_key: false,
+        }
+    }
+
+    pub(super) fn add(&mut self, place: usize, step: &dyn Step) -> Result<()> {
+        step.verify()?;
+        if applies(step, &self.table.name) {
+            self.step = (place, step.kind());
+            let before = self.table.clone();
+            step.plan(self)?;
+            step.rename(&mut self.table.name);
+            let touched = std::mem::take(&mut self.touched);
+            if self.table != before || !touched.edited.is_empty() {
+                self.table.structure = Arc::new(touched.remaining(&self.table));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish(self, source: &Table) -> Plan {
+        // Columns that swap their names leave an equal table.
+        let is_same = self.table == *source && self.slots.iter().copied().eq(0..self.width);
+        Plan { tasks: self.tasks, outputs: self.slots, result: (!is_same).then(|| Arc::new(self.table)) }
+    }
+
+    /// The indexes of columns, none of which may be named twice.
+    pub(super) fn find_each<'n>(&self, names: impl IntoIterator<Item = &'n String>) -> Result<Vec<usize>> {
+        let mut found = Vec::new();
+        for name in names {
+            let index = self.table.find_column(name)?;
+            if found.contains(&index) {
+                return Err(Error::config("a column is named twice").in_column(name).with_remedy("name it once"));
+            }
+            found.push(index);
+        }
+        Ok(found)
+    }
+
+    pub(super) fn input(&self, index: usize) -> Input {
+        Input { slot: self.slots[index], name: self.table.columns[index].name.clone() }
+    }
+
+    /// Adds a task, and returns the slot of its result.
+    pub(super) fn push(&mut self, work: Work) -> usize {
+        let key = self.table.key.iter().map(|&index| self.slots[index]).collect();
+        let columns = (0..self.slots.len()).map(|index| self.input(index)).collect();
+        self.tasks.push(Task { step: self.step, work, key, columns });
+        self.width + self.tasks.len() - 1
+    }
+
+    /// Has each value of a column replaced, the one that its older rows have included.
+    pub(super) fn edit(
+        &mut self,
+        index: usize,
+        edit: impl Fn(&str, &mut String) -> Result<Made> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let column = &mut self.table.columns[index];
+        if let Some(backfill) = column.backfill.take() {
+            let mut text = String::new();
+            column.backfill = match edit(&backfill, &mut text) {
+                Ok(Made::Text) => Some(text),
+                Ok(Made::Same) => Some(backfill),
+                Ok(Made::Null) => None,
+                Err(error) => {
+                    return Err(Error::fatal(format!(
+                        "rows older than the column have its first default, and {}",
+                        error.cause()
+                    ))
+                    .in_column(&column.name)
+                    .with_remedy("change the step, or correct those rows and rewrite the table"));
+                }
+            };
+        }
+        self.touched.edited.push(column.name.clone());
+        let slot = self.push(Work::Edit(self.input(index), Box::new(edit)));
+        self.of_key.extend(self.shows_key(index).then_some(slot));
+        self.slots[index] = slot;
+        Ok(())
+    }
+
+    /// Whether a column is, or was made from, a column of the source's key.
+    pub(super) fn shows_key(&self, index: usize) -> bool {
+        self.of_key.contains(&self.slots[index])
+    }
+
+    /// Gives a column another type, and takes from it all that belonged to its former values.
+    pub(super) fn retype(&mut self, index: usize, ty: Type) -> &mut Column {
+        let column = &mut self.table.columns[index];
+        self.touched.gone.push(column.name.clone());
+        let Column { name, nullable, backfill, id, .. } = column.clone();
+        *column = Column { nullable, backfill, id, ..Column::new(name, ty) };
+        column
+    }
+
+    /// Puts a task's result into a column, or into a new one at the end.
+    pub(super) fn assign(&mut self, index: Option<usize>, name: &str, slot: usize) {
+        let Some(index) = index else {
+            self.touched.gone.push(name.into());
+            self.table.columns.push(Column::new(name, Type::Text));
+            return self.slots.push(slot);
+        };
+        let column = self.retype(index, Type::Text);
+        (column.nullable, column.backfill) = (true, None);
+        self.slots[index] = slot;
+    }
+
+    /// Keeps these columns, in this order.
+    pub(super) fn keep(&mut self, kept: &[usize]) -> Result<()> {
+        if kept.is_empty() {
+            return Err(Error::fatal("no column would be left").with_remedy("keep at least one"));
+        }
+        for index in (0..self.slots.len()).filter(|index| !kept.contains(index)) {
+            self.refuse_key(index, "keep the column")?;
+            self.touched.gone.push(self.table.columns[index].name.clone());
+        }
+        let table = &mut self.table;
+        table.key = table.key.iter().filter_map(|key| kept.iter().position(|index| index == key)).collect();
+        table.columns = kept.iter().map(|&index| table.columns[index].clone()).collect();
+        self.slots = kept.iter().map(|&index| self.slots[index]).collect();
+        Ok(())
+    }
+
+    /// Fails for a column of the key, which has to go on telling rows apart.
+    pub(super) fn refuse_key(&self, index: usize, remedy: &str) -> Result<()> {
+        match self.table.key.contains(&index) {
+            false => Ok(()),
+            true => Err(Error::fatal("on a key column this could give two rows one key, and so lose one")
+                .in_column(&self.table.columns[index].name)
+                .with_remedy(format!("{remedy}, or first choose another key or none with a `key` step"))),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Steps that hold rows back by [`Condition`]s: `filter` and `validate`.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::condition::{Condition, Test};
+use super::fused::{Step, step};
+use super::options::{Named, require_work};
+use super::plan::{Input, Planner, Work};
+use crate::Result;
+
+/// Keeps the rows that meet conditions. An update that leaves their set becomes a delete, and one that enters it
+/// brings its whole row.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct Filter {
+    /// The table that it is for. Default: every table.
+    table: Option<String>,
+    /// Each column's condition. NULL meets only `is_null: true` and `forbidden`.
+    columns: Named<Condition>,
+    /// Whether one column that meets its condition is enough. Default: all have to.
+    #[serde(default)]
+    any: bool,
+}
+
+impl Filter {
+    /// Has no condition so far.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a condition. NULL meets only [`null`](Condition::null) and [`forbidden`](Condition::forbidden).
+    pub fn column(mut self, name: impl Into<String>, condition: Condition) -> Self {
+        self.columns.0.push((name.into(), condition));
+        self
+    }
+
+    /// Keeps the rows that meet any of the conditions, and not only those that meet all.
+    pub fn any(self) -> Self {
+        Self { any: true, ..self }
+    }
+}
+
+step!(Filter, "filter");
+
+impl Step for Filter {
+    fn verify(&self) -> Result<()> {
+        verify(&self.columns)
+    }
+
+    fn plan(&self, planner: &mut Planner) -> Result<()> {
+        planner.push(Work::Filter { tests: tests(&self.columns, planner)?, any: self.any });
+        Ok(())
+    }
+}
+
+/// Rejects the rows that do not meet conditions, and leaves the others as they are.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct Validate {
+    /// The table that it is for. Default: every table.
+    table: Option<String>,
+    /// Each column's condition. NULL is valid unless the value is `required`.
+    columns: Named<Condition>,
+}
+
+impl Validate {
+    /// Has no condition so far.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a condition. NULL is valid unless the value is [`required`](Condition::required).
+    pub fn column(mut self, name: impl Into<String>, condition: Condition) -> Self {
+        self.columns.0.push((name.into(), condition));
+        self
+    }
+}
+
+step!(Validate, "validate");
+
+impl Step for Validate {
+    fn verify(&self) -> Result<()> {
+        verify(&self.columns)
+    }
+
+    fn plan(&self, planner: &mut Planner) -> Result<()> {
+        for (input, test) in tests(&self.columns, planner)? {
+            planner.push(Work::Validate(input, test));
+        }
+        Ok(())
+    }
+}
+
+fn verify(columns: &Named<Condition>) -> Result<()> {
+    columns.0.iter().try_for_each(|(name, condition)| condition.verify().map_err(|error| error.in_column(name)))?;
+    require_work(columns.0.len(), "`columns`")
+}
+
+fn tests(columns: &Named<Condition>, planner: &Planner) -> Result<Vec<(Input, Test)>> {
+    let tests = columns.0.iter().map(|(name, condition)| {
+        let index = planner.table.find_column(name)?;
+        let test = condition.test(&planner.table.columns[index].ty).map_err(|error| error.in_column(name))?;
+        Ok((planner.input(index), test))
+    });
+    tests.collect()
+}
