@@ -1,7 +1,59 @@
-//! Rows as natural JSON, on one line.
+//! Rows and changes as natural JSON, on one line.
+
+use std::sync::Arc;
 
 use crate::value::{self, Token};
-use crate::{Cell, Row, Type};
+use crate::{Catalog, Cell, Change, Op, Row, Table, Type};
+
+/// Writes each change as one JSON object on one line.
+///
+/// A change is `{"op":"update","table":"public.orders","before":null,"after":{"id":1}}`, with rows as
+/// [`Row::write_json`] has them. Of a finite source's rows it writes just the row.
+#[derive(Debug, Default)]
+pub struct JsonChanges {
+    finite: bool,
+    /// The latest table and its name as JSON.
+    named: Option<(Arc<Table>, Vec<u8>)>,
+}
+
+impl JsonChanges {
+    /// The writer for the changes of a source.
+    pub fn new(source: &Catalog) -> Self {
+        Self { finite: source.finite, named: None }
+    }
+
+    /// Appends a change. Returns false, and appends nothing, for one that is of no use to a reader, such as a notice.
+    pub fn write(&mut self, change: Change<'_>, out: &mut Vec<u8>) -> bool {
+        match (change.op(), change.after()) {
+            (op, _) if op.is_notice() => return false,
+            // A copy that starts again first empties its tables, which a list of rows has no need of.
+            (Op::Truncate, _) if self.finite => return false,
+            (Op::Read | Op::Insert, Some(row)) if self.finite => row.write_json(out),
+            _ => self.write_envelope(change, out),
+        }
+        true
+    }
+
+    fn write_envelope(&mut self, change: Change<'_>, out: &mut Vec<u8>) {
+        self.named.take_if(|(table, _)| !Arc::ptr_eq(table, change.table()));
+        let (_, name) = self.named.get_or_insert_with(|| {
+            let mut name = Vec::new();
+            write_string(&change.table().name.to_string(), &mut name);
+            (change.table().clone(), name)
+        });
+        for part in [b"{\"op\":\"", change.op().as_str().as_bytes(), b"\",\"table\":", name] {
+            out.extend_from_slice(part);
+        }
+        for (key, row) in [(",\"before\":", change.before()), (",\"after\":", change.after())] {
+            out.extend_from_slice(key.as_bytes());
+            match row {
+                Some(row) => row.write_json(out),
+                None => out.extend_from_slice(b"null"),
+            }
+        }
+        out.push(b'}');
+    }
+}
 
 impl Row<'_> {
     /// Appends the row as one JSON object on one line, without its [`Cell::Unchanged`] cells.
@@ -104,10 +156,8 @@ fn is_number(text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
-    use crate::{Batch, Column, Op, Table, TableName};
+    use crate::{Batch, Column, TableName};
 
     fn json(ty: &Type, text: &str) -> String {
         let mut out = Vec::new();

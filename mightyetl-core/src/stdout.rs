@@ -4,18 +4,17 @@ use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::json::write_string;
-use crate::{Batch, Change, Checkpoint, Context, Durable, Error, Holds, Op, Result, Table, Target};
+use crate::{Batch, Change, Checkpoint, Context, Durable, Error, Holds, JsonChanges, Result, Target};
 
 const BUFFER_BYTES: usize = 64 << 10;
 
 /// Prints a line of JSON for each change. It keeps no position, so alone it starts afresh with each run.
 ///
-/// A change is `{"op":"update","table":"public.orders","before":null,"after":{"id":1}}`, with rows as
-/// [`Row::write_json`](crate::Row::write_json) has them. Of a finite source's rows it prints just the row.
-#[derive(Deserialize)]
+/// Each line is as [`JsonChanges`] has it.
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Stdout {
     #[serde(skip)]
@@ -23,10 +22,7 @@ pub struct Stdout {
     #[serde(skip)]
     lines: Vec<u8>,
     #[serde(skip)]
-    finite: bool,
-    /// The latest table and its name as JSON.
-    #[serde(skip)]
-    named: Option<(Arc<Table>, Vec<u8>)>,
+    json: JsonChanges,
 }
 
 impl Default for Stdout {
@@ -38,38 +34,13 @@ impl Default for Stdout {
 impl Stdout {
     /// The target for this process's standard output.
     pub fn new() -> Self {
-        Self { sink: Arc::new(Mutex::new(io::stdout())), lines: Vec::new(), finite: false, named: None }
+        Self { sink: Arc::new(Mutex::new(io::stdout())), lines: Vec::new(), json: JsonChanges::default() }
     }
 
     fn add(&mut self, change: Change<'_>) {
-        match (change.op(), change.after()) {
-            (op, _) if op.is_notice() => return,
-            // A copy that starts again first empties its tables, which a list of rows has no need of.
-            (Op::Truncate, _) if self.finite => return,
-            (Op::Read | Op::Insert, Some(row)) if self.finite => row.write_json(&mut self.lines),
-            _ => self.add_envelope(change),
+        if self.json.write(change, &mut self.lines) {
+            self.lines.push(b'\n');
         }
-        self.lines.push(b'\n');
-    }
-
-    fn add_envelope(&mut self, change: Change<'_>) {
-        self.named.take_if(|(table, _)| !Arc::ptr_eq(table, change.table()));
-        let (_, name) = self.named.get_or_insert_with(|| {
-            let mut name = Vec::new();
-            write_string(&change.table().name.to_string(), &mut name);
-            (change.table().clone(), name)
-        });
-        for part in [b"{\"op\":\"", change.op().as_str().as_bytes(), b"\",\"table\":", name] {
-            self.lines.extend_from_slice(part);
-        }
-        for (key, row) in [(",\"before\":", change.before()), (",\"after\":", change.after())] {
-            self.lines.extend_from_slice(key.as_bytes());
-            match row {
-                Some(row) => row.write_json(&mut self.lines),
-                None => self.lines.extend_from_slice(b"null"),
-            }
-        }
-        self.lines.push(b'}');
     }
 
     /// Writes on a thread of its own, since a full pipe blocks.
@@ -92,7 +63,7 @@ impl Stdout {
 impl Target for Stdout {
     async fn open(&mut self, pipeline: &Context) -> Result<Holds> {
         self.lines.clear();
-        self.finite = pipeline.catalog().finite;
+        self.json = JsonChanges::new(pipeline.catalog());
         Ok(Holds::NoPosition)
     }
 
@@ -121,7 +92,7 @@ impl Target for Stdout {
 mod tests {
     use super::*;
     use crate::testkit::Script;
-    use crate::{Catalog, Cell, Column, Pipeline, TableName, Type};
+    use crate::{Catalog, Cell, Column, Op, Pipeline, Table, TableName, Type};
 
     fn batch(ops: &[Op]) -> Batch {
         let columns = [Column::new("id", Type::Int32), Column::new("body", Type::Text)];

@@ -1,0 +1,280 @@
+//! The target that sends JSON to an endpoint.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use mightyetl_core::config::positive;
+use mightyetl_core::{
+    Batch, Change, Checkpoint, Context, Durable, Error, ErrorKind, Holds, JsonChanges, Result, Target, async_trait,
+};
+use reqwest::header::{CONTENT_TYPE, HeaderValue};
+use schemars::JsonSchema;
+use secrecy::SecretString;
+use serde::Deserialize;
+
+use super::client::IDEMPOTENCY_KEY;
+use super::request::RequestTemplate;
+use super::{Auth, Client, ClientOptions, Method, Request, hex_digest, sha256};
+
+/// How a request's body holds its records.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum BodyFormat {
+    /// A JSON array.
+    #[default]
+    Array,
+    /// An object with the array under this key.
+    Under(String),
+    /// A line of JSON for each, as `application/x-ndjson`.
+    Lines,
+    /// One record as it is, and so a request for each.
+    Object,
+}
+
+/// Sends records to an endpoint as JSON, at least once and in order, with an `Idempotency-Key` on each request.
+///
+/// Records are as [`JsonChanges`] has them. It is also the `config` of a descriptor's `http` entry under `consume`,
+/// whose keys have the names of these methods.
+///
+/// ```
+/// use mightyetl_connectors::http::{Auth, HttpTarget};
+///
+/// let target = HttpTarget::new("https://crm.example/contacts").auth(Auth::bearer("token")).batch_rows(100);
+/// ```
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct HttpTarget {
+    /// The endpoint.
+    #[schemars(with = "String")]
+    url: SecretString,
+    /// POST, PUT or PATCH. Default: POST.
+    method: Option<Method>,
+    /// Further headers.
+    #[serde(default)]
+    #[schemars(with = "BTreeMap<String, String>", !default)]
+    headers: BTreeMap<String, SecretString>,
+    /// Credentials.
+    auth: Option<Auth>,
+    /// How the body holds the records. Default: as an array.
+    #[serde(default)]
+    format: BodyFormat,
+    /// The most records in a request.
+    #[serde(default = "batch_rows", deserialize_with = "positive")]
+    batch_rows: usize,
+    /// The most bytes of records in a request. A larger record goes alone.
+    #[serde(default = "batch_bytes", deserialize_with = "positive")]
+    batch_bytes: usize,
+    /// Timeouts, retries and limits.
+    #[serde(default)]
+    client: ClientOptions,
+    /// It outlives an attempt, and with it a pause that the server asked for.
+    #[serde(skip)]
+    endpoint: Option<Box<Endpoint>>,
+    #[serde(skip)]
+    pipeline: Option<Context>,
+}
+
+fn batch_rows() -> usize {
+    500
+}
+
+fn batch_bytes() -> usize {
+    1_000_000
+}
+
+struct Endpoint {
+    client: Client,
+    request: Request,
+}
+
+impl std::fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&super::client::server(&self.request.url))
+    }
+}
+
+struct Record<'a> {
+    change: Change<'a>,
+    /// Tells it from equal records that one change of the source gave rise to.
+    nth_at_offset: u64,
+    json: Range<usize>,
+}
+
+impl HttpTarget {
+    /// The endpoint at `url`.
+    pub fn new(url: impl Into<String>) -> Self {
+        Self {
+            url: url.into().into(),
+            method: None,
+            headers: BTreeMap::new(),
+            auth: None,
+            format: BodyFormat::Array,
+            batch_rows: batch_rows(),
+            batch_bytes: batch_bytes(),
+            client: ClientOptions::new(),
+            endpoint: None,
+            pipeline: None,
+        }
+    }
+
+    /// POST, PUT or PATCH. Default: POST.
+    pub fn method(self, method: Method) -> Self {
+        Self { method: Some(method), ..self }
+    }
+
+    /// Adds a header.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers.insert(name.into(), value.into().into());
+        self
+    }
+
+    /// Sets the credentials.
+    pub fn auth(self, auth: Auth) -> Self {
+        Self { auth: Some(auth), ..self }
+    }
+
+    /// How the body holds the records. Default: as an array.
+    pub fn format(self, format: BodyFormat) -> Self {
+        Self { format, ..self }
+    }
+
+    /// The most records in a request. Default: 500.
+    pub fn batch_rows(self, batch_rows: usize) -> Self {
+        Self { batch_rows, ..self }
+    }
+
+    /// The most bytes of records in a request. A larger record goes alone. Default: 1,000,000.
+    pub fn batch_bytes(self, batch_bytes: usize) -> Self {
+        Self { batch_bytes, ..self }
+    }
+
+    /// Timeouts, retries and limits.
+    pub fn client(self, client: ClientOptions) -> Self {
+        Self { client, ..self }
+    }
+
+    /// Itself, if its settings are sound.
+    pub fn checked(self) -> Result<Self> {
+        self.new_endpoint().map(|_| self)
+    }
+
+    fn new_endpoint(&self) -> Result<Endpoint> {
+        let method = self.method.unwrap_or(Method::Post);
+        if method == Method::Get {
+            return Err(Error::config("a GET cannot carry records").with_remedy("set `method` to POST, PUT or PATCH"));
+        }
+        let mut request = RequestTemplate::new(method, &self.url, &self.headers, None)?.fixed()?;
+        if self.format == BodyFormat::Lines {
+            request.headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/x-ndjson"));
+        }
+        Ok(Endpoint { client: Client::new(&request.url, self.auth.as_ref(), &self.client)?, request })
+    }
+
+    /// How many of these records the next request takes.
+    fn fitting(&self, records: &[Record<'_>]) -> usize {
+        let most = if self.format == BodyFormat::Object { 1 } else { self.batch_rows };
+        let start = records[0].json.start;
+        records.iter().take(most).take_while(|record| record.json.end - start <= self.batch_bytes).count().max(1)
+    }
+
+    fn body(&self, records: &[Record<'_>], json: &[u8]) -> Vec<u8> {
+        let records: Vec<_> = records.iter().map(|record| &json[record.json.clone()]).collect();
+        match &self.format {
+            BodyFormat::Array => [b"[", &*records.join(&b','), b"]"].concat(),
+            BodyFormat::Under(key) => {
+                let start = format!("{{{}:[", serde_json::Value::from(key.as_str()));
+                [start.as_bytes(), &records.join(&b','), b"]}"].concat()
+            }
+            BodyFormat::Lines => [&*records.join(&b'\n'), b"\n"].concat(),
+            BodyFormat::Object => records.concat(),
+        }
+    }
+}
+
+/// The same for the same changes with the same content, and different for any others.
+fn idempotency_key(pipeline: &Context, batch: &Batch, records: &[Record<'_>], body: &[u8]) -> HeaderValue {
+    let mut digest = sha256();
+    for name in [pipeline.name(), &pipeline.catalog().identity, batch.lane()] {
+        digest.update(name.as_bytes());
+        digest.update(b"\0");
+    }
+    let places = records.iter().flat_map(|it| [it.change.offset().0, it.change.offset().1, it.nth_at_offset]);
+    for number in [pipeline.epoch(), records.len() as u64].into_iter().chain(places) {
+        digest.update(&number.to_be_bytes());
+    }
+    digest.update(body);
+    HeaderValue::try_from(hex_digest(digest, 16)).expect("hex digits make a header")
+}
+
+#[async_trait]
+impl Target for HttpTarget {
+    async fn open(&mut self, pipeline: &Context) -> Result<Holds> {
+        if self.endpoint.is_none() {
+            self.endpoint = Some(Box::new(self.new_endpoint()?));
+        }
+        self.pipeline = Some(pipeline.clone());
+        Ok(Holds::StateFolder)
+    }
+
+    /// Requests are cut from the start of each batch, where a replay starts too, and never by the clock. They go one
+    /// at a time, so none overtakes another.
+    async fn write(&mut self, batch: &Batch) -> Result<()> {
+        let (Some(endpoint), Some(pipeline)) = (&self.endpoint, &self.pipeline) else {
+            return Err(Error::fatal("the target was written to before it was opened"));
+        };
+        let (mut writer, mut json) = (JsonChanges::new(pipeline.catalog()), Vec::new());
+        let mut records: Vec<Record<'_>> = Vec::new();
+        for change in batch {
+            let start = json.len();
+            if writer.write(change, &mut json) {
+                let previous = records.last().filter(|previous| previous.change.offset() == change.offset());
+                let nth_at_offset = previous.map_or(0, |previous| previous.nth_at_offset + 1);
+                records.push(Record { change, nth_at_offset, json: start..json.len() });
+            }
+        }
+        let mut rest = &records[..];
+        while !rest.is_empty() {
+            let mut pending = vec![rest.split_off(..self.fitting(rest)).expect("no more fit than there are")];
+            while let Some(records) = pending.pop() {
+                let (mut request, body) = (endpoint.request.clone(), self.body(records, &json));
+                request.headers.insert(IDEMPOTENCY_KEY, idempotency_key(pipeline, batch, records, &body));
+                request.body = Some(body.into());
+                let response = endpoint.client.send(&request).await?;
+                if response.status.is_success() {
+                    continue;
+                }
+                match (response.refusal(), records) {
+                    (error, _) if error.kind() != ErrorKind::Record => return Err(error),
+                    (error, [record]) => pipeline.reject(record.change, error)?,
+                    _ => {
+                        let (first, second) = records.split_at(records.len() / 2);
+                        pending.extend([second, first]);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn commit(&mut self, _: &Checkpoint) -> Result<Durable> {
+        Ok(Durable::now())
+    }
+
+    fn name(&self) -> &str {
+        "http"
+    }
+
+    fn splits_transactions(&self) -> bool {
+        true
+    }
+
+    /// Any answer to an OPTIONS shows that the server is there, and only a write could show more.
+    async fn check(&self, _: &Context) -> Vec<Error> {
+        let reached = async {
+            let Endpoint { client, request } = self.new_endpoint()?;
+            client.send_once(&Request { method: reqwest::Method::OPTIONS, ..request }).await
+        };
+        reached.await.err().into_iter().collect()
+    }
+}
