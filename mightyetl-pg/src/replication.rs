@@ -51,7 +51,7 @@ impl Replication {
         loop {
             match self.wire.next().await {
                 Ok((b'D', body)) => return Fields::of(self.wire.inbox.body(body)).map(Some),
-                Ok((b'T' | b'C' | b'I', _)) => {}
+                Ok((b'T' | b'C' | b'I' | b'1' | b'2', _)) => {}
                 Ok((b'E', body)) => failure = Some(Complaint::parse(self.wire.inbox.body(body)).as_error()),
                 Ok((b'Z', _)) => {
                     self.running.0 = None;
@@ -89,10 +89,14 @@ impl Replication {
     }
 
     async fn begin(&mut self, sql: &str) -> Result<()> {
+        self.begin_with(|out| frontend::query(sql, out)).await
+    }
+
+    async fn begin_with(&mut self, write: impl FnOnce(&mut bytes::BytesMut) -> std::io::Result<()>) -> Result<()> {
         if self.running.0.replace(self.cancel.clone()).is_some() {
             return Err(Error::transient("the replication connection is still busy with an abandoned command"));
         }
-        self.wire.send(|out| frontend::query(sql, out)).await
+        self.wire.send(write).await
     }
 
     async fn log_in_as(kind: Kind, link: Link, settings: &Settings, host: &Host) -> Result<Self, Refusal> {

@@ -4,7 +4,11 @@
 //! large pieces and leaves the rows where they arrived. A SELECT also costs the server less than a COPY, which escapes
 //! every value.
 
+use std::io;
+
 use mightyetl_core::Result;
+use postgres_protocol::IsNull;
+use postgres_protocol::message::frontend;
 
 use super::Replication;
 use super::login::Kind;
@@ -27,6 +31,26 @@ impl Scan {
     /// Starts a query. The server sends its rows as it finds them, and waits while they are not read.
     pub(crate) async fn start(&mut self, sql: &str) -> Result<()> {
         self.0.begin(sql).await
+    }
+
+    /// Starts one statement, or with `None` the last one again, with its parameters as text.
+    pub(crate) async fn start_bound(&mut self, sql: Option<&str>, parameters: &[Option<&str>]) -> Result<()> {
+        let write = |out: &mut bytes::BytesMut| {
+            sql.map_or(Ok(()), |sql| frontend::parse("", sql, [], out))?;
+            let put = |text: &Option<&str>, out: &mut bytes::BytesMut| {
+                Ok(text.inspect(|text| out.extend_from_slice(text.as_bytes())).map_or(IsNull::Yes, |_| IsNull::No))
+            };
+            frontend::bind("", "", [], parameters, put, [], out)
+                .map_err(|_| io::Error::other("its parameters are too many or too long"))?;
+            frontend::execute("", 0, out)?;
+            frontend::sync(out);
+            Ok(())
+        };
+        self.0.begin_with(write).await
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.0.running.0.is_none()
     }
 
     /// A result that is cut short is an error, not an end.

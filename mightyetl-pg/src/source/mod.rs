@@ -12,10 +12,10 @@ mod publication;
 mod roster;
 mod selection;
 mod session;
-mod shape;
+pub(crate) mod shape;
 mod slot;
 mod stream;
-mod types;
+pub(crate) mod types;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -23,6 +23,7 @@ use std::sync::Arc;
 
 use mightyetl_core::proof::SourceProof;
 use mightyetl_core::{Catalog, Context, Error, Feed, LogStatus, Result, Resume, Source, TableName, async_trait};
+use schemars::JsonSchema;
 use secrecy::SecretString;
 use serde::Deserialize;
 
@@ -35,7 +36,7 @@ use self::session::Session;
 use self::stream::{Follower, Link};
 
 /// What a [`PgSource`] reads.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
     /// The existing rows, and then every change.
@@ -48,7 +49,7 @@ pub enum Mode {
 }
 
 /// What to do when a table's rows have changed in a way that the log does not carry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum OnDrift {
     /// Empty the table in the targets and copy it again. The default, except in [`Mode::Follow`].
@@ -60,7 +61,7 @@ pub enum OnDrift {
 }
 
 /// What a [`PgSource`] does about its publication.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Publish {
     /// Create it for the selected tables if it is missing, and keep it in step. Leave any other as it is.
@@ -81,8 +82,9 @@ pub enum Publish {
 /// It makes a publication and a replication slot, both named after the pipeline, unless they exist. The slot keeps
 /// log on the server until the pipeline has passed it: [remove](mightyetl_core::Pipeline::remove) a pipeline that will
 /// not run again.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(from = "Config")]
+#[schemars(with = "Config")]
 pub struct PgSource {
     config: Config,
     open: Option<Open>,
@@ -103,27 +105,40 @@ struct Open {
     findings: Option<Findings>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Config {
+    /// The database, as a libpq URL or key-value string.
+    #[schemars(with = "String")]
     url: SecretString,
+    /// Names such as `public.orders`, or patterns such as `sales.*`. Default: every table.
     #[serde(default)]
     tables: Vec<Tables>,
+    /// Tables to leave out, though a pattern matches them.
     #[serde(default)]
     exclude: Vec<String>,
+    /// Regular expressions that narrow the patterns to some schemas.
     #[serde(default)]
     match_schemas: Vec<String>,
+    /// Regular expressions that narrow the patterns to some `schema.table`s.
     #[serde(default)]
     match_tables: Vec<String>,
+    /// What to read. Default: `copy_and_follow`.
     #[serde(default)]
     mode: Mode,
+    /// The replication slot. Default: the pipeline's name.
     slot: Option<String>,
+    /// Whether a first run goes on from another tool's slot, without a copy.
     #[serde(default)]
     take_over_slot: bool,
+    /// The publication. Default: the pipeline's name.
     publication: Option<String>,
+    /// Whether, and for which tables, the publication is created and changed. Default: `selected`.
     #[serde(default)]
     publish: Publish,
+    /// What happens when rows change without the log showing it.
     on_drift: Option<OnDrift>,
+    /// How many connections copy at once. Default: one, and up to four while the targets could take more.
     copy_jobs: Option<usize>,
 }
 
@@ -263,6 +278,11 @@ impl fmt::Debug for PgSource {
 #[async_trait]
 impl Source for PgSource {
     async fn open(&mut self, pipeline: &Context) -> Result<Catalog> {
+        if pipeline.is_preview() {
+            // A copy makes no slot and no publication. The lock goes by the slot's name, so a run is not in the way.
+            let slot = Some(format!("preview_{}", std::process::id()));
+            self.config = Config { mode: Mode::Copy, slot, copy_jobs: Some(1), ..self.config.clone() };
+        }
         let session = Arc::new(self.connect(pipeline).await?);
         let lock = Lock::wait(&session, pipeline).await?;
         let strict = !self.reopened || self.config.mode == Mode::Copy;

@@ -170,12 +170,12 @@ pub(super) fn row_filter<'a>(session: &'a Session, table: &'a Definition) -> &'a
     published.or(session.selection.rules[table.rule].tables.filter.as_deref()).unwrap_or("true")
 }
 
-pub(super) fn innermost(ty: &Type) -> &Type {
+pub(crate) fn innermost(ty: &Type) -> &Type {
     if let Type::Array { element, .. } = ty { innermost(element) } else { ty }
 }
 
 /// Rewrites money as plain decimals. Whatever the locale's symbols, the digits printed are those of the stored integer.
-fn plain_money(ty: &Type, text: &str) -> Option<String> {
+pub(crate) fn plain_money(ty: &Type, text: &str) -> Option<String> {
     let mut plain = String::new();
     match ty {
         Type::Array { element, delimiter } if matches!(innermost(ty), Type::Money { .. }) => {

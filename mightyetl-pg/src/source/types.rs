@@ -31,13 +31,13 @@ const PARTS: &str = "ARRAY[t.typbasetype, t.typelem] || ARRAY(SELECT rngsubtype 
     || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0)";
 
 /// Some types, with all that they are built on.
-pub(super) struct Types {
+pub(crate) struct Types {
     described: HashMap<u32, Described>,
     money_scale: u8,
 }
 
 impl Types {
-    pub(super) async fn load(client: &Client, oids: impl IntoIterator<Item = u32>, money_scale: u8) -> Result<Self> {
+    pub(crate) async fn load(client: &Client, oids: impl IntoIterator<Item = u32>, money_scale: u8) -> Result<Self> {
         let query = format!(
             "WITH RECURSIVE wanted(oid) AS (
                 SELECT unnest({})
@@ -77,7 +77,11 @@ impl Types {
         }
     }
 
-    pub(super) fn resolve(&self, oid: u32, modifier: i32) -> Type {
+    pub(crate) fn is_built_in(&self, oid: u32) -> bool {
+        self.described.get(&oid).is_some_and(|ty| ty.built_in)
+    }
+
+    pub(crate) fn resolve(&self, oid: u32, modifier: i32) -> Type {
         // A type that was dropped since the row was logged: its values pass as text.
         let Some(ty) = self.described.get(&oid) else { return Type::Text };
         if let Some(base) = ty.base {
