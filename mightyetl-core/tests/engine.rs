@@ -266,7 +266,8 @@ async fn a_bad_record_stops_the_run_before_the_checkpoint_passes_it() {
     let refuse = |id: &str| if id == "5" { Err(Error::record("unlucky")) } else { Ok(id.to_owned()) };
     let pipeline = Pipeline::new("p", Log::to(9)).transform(map(move |change, out| out.edit(change, "id", refuse)));
     let error = pipeline.to(target.clone()).run().await.unwrap_err();
-    assert_eq!(error.to_string(), "unlucky (table s.t, column id, at 5:0)");
+    let said = error.to_string();
+    assert!(said.starts_with("step 1 rejected a record: unlucky (table s.t, column id, at key id=5)"), "{said}");
     assert_eq!(ids(&target), [1, 2, 3]);
 }
 

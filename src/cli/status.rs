@@ -92,7 +92,7 @@ impl View<'_> {
         lines.extend(copies.iter().map(|(name, copy)| ("copy", format!("{name}: {}", progress::describe(copy)))));
         if let Some(log) = &status.log {
             let stale = if self.source_error.is_some() { format!(" (as of {age} ago)") } else { String::new() };
-            lines.extend(log_lines(log).map(|(label, text)| (label, text + &stale)));
+            lines.extend(log_lines(log).map(|(label, text)| (label, text + stale.as_str())));
         }
         lines.extend(status.last_error.iter().map(|error| ("last error", error.replace("\n  ", "\n              "))));
         lines.iter().map(|(label, text)| format!("{label:<13} {text}")).collect::<Vec<_>>().join("\n")

@@ -101,8 +101,8 @@ impl Ledger {
                 fate = undone.was.map(|was| *was);
             }
             let fate = fate.filter(|fate| fate.state != State::Delivered).map(|fate| Fate { was: None, ..fate });
-            if fate.as_ref().is_some_and(|fate| fate.state == State::Waiting) {
-                watch.open(&book.letters[&id]);
+            if let Some(fate) = fate.as_ref().filter(|fate| fate.state == State::Waiting) {
+                watch.open(&book.letters[&id], fate.order);
             }
             if had_past || batch > committed || fate.is_none() {
                 book.set(&id, target, fate);
@@ -205,7 +205,7 @@ impl Book {
     pub(super) fn settle(&mut self, id: &str, target: &str, state: State, batch: u64) {
         let letter = &self.letters[id];
         let was = letter.targets[target].clone();
-        self.watches.entry(target.into()).or_default().close(letter);
+        self.watches.entry(target.into()).or_default().close(letter, was.order);
         self.set(id, target, Some(Fate { state, batch, was: Some(was.clone().into()), ..was }));
     }
 
@@ -243,6 +243,9 @@ impl Book {
             }
             earlier => (None, earlier.map(Box::new)),
         };
+        if let Some(was) = &was {
+            self.watches.entry(target.into()).or_default().close(&self.letters[&id], was.order);
+        }
         let parts = match part {
             Some(part) => {
                 Some(trace.outputs[part.entry.origin as usize]).filter(|&outputs| outputs > 1).map(|outputs| {
@@ -260,7 +263,7 @@ impl Book {
         let (letter, watch) = (&self.letters[&id], self.watches.entry(target.into()).or_default());
         match watch.emptied_after(letter, order) {
             Some(batch) => self.settle(&id, target, State::Superseded, batch),
-            None => watch.open(letter),
+            None => watch.open(letter, order),
         }
         Ok(())
     }

@@ -68,7 +68,8 @@ impl DeadLetters {
 
     /// Stops the run once more than this share, from 0 to 1, of the latest 10,000 records is rejected. Default: 0.1.
     ///
-    /// Fewer than 1,000 records count as 1,000. A share that is set here also holds for a finite run as a whole.
+    /// Fewer than 1,000 records count as 1,000. A share that is set here also holds for a finite run as a whole,
+    /// unless that was resumed.
     pub fn max_share(self, share: f64) -> Self {
         Self { max_share: Some(share), ..self }
     }

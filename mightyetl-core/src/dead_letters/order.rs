@@ -4,7 +4,7 @@
 //! should have set it, and a retry would put the old row over the new. So a change that carries the whole row is
 //! upserted and supersedes the letter, and any other becomes a letter too and waits its turn.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use super::ledger::{Book, Verdict};
 use super::{Ledger, Letter, Order, State, Trace, keys};
@@ -24,8 +24,8 @@ pub enum Sequel {
 /// One target's rows that have waiting letters.
 #[derive(Default)]
 pub(super) struct Watch {
-    /// The ids of the letters, by key.
-    open: HashMap<String, Vec<String>>,
+    /// The places and ids of the letters, by key.
+    open: HashMap<String, BTreeSet<(Order, String)>>,
     /// The latest truncate of each table.
     emptied: HashMap<TableName, Order>,
     /// The steps may have made several changes of the record that last superseded a letter.
@@ -40,19 +40,16 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    pub(super) fn open(&mut self, letter: &Letter) {
+    pub(super) fn open(&mut self, letter: &Letter, order: Order) {
         for key in &letter.keys {
-            let ids = self.open.entry(key.clone()).or_default();
-            if !ids.iter().rev().any(|id| *id == letter.id) {
-                ids.push(letter.id.clone());
-            }
+            self.open.entry(key.clone()).or_default().insert((order, letter.id.clone()));
         }
     }
 
-    pub(super) fn close(&mut self, letter: &Letter) {
+    pub(super) fn close(&mut self, letter: &Letter, order: Order) {
         for key in &letter.keys {
             if let Some(ids) = self.open.get_mut(key) {
-                ids.retain(|id| *id != letter.id);
+                ids.remove(&(order, letter.id.clone()));
                 if ids.is_empty() {
                     self.open.remove(key);
                 }
@@ -186,8 +183,8 @@ impl Book {
         }
         let (record, watch) = (trace.source.get(origin), &self.watches[target]);
         let keys = keys(record, self.catalog.finite);
-        let earlier = keys.iter().filter_map(|key| watch.open.get(key)).flatten();
-        let mut earlier = earlier.filter(|id| self.letters[*id].targets[target].order < order).peekable();
+        let open = keys.iter().filter_map(|key| watch.open.get(key));
+        let mut earlier = open.flat_map(|ids| ids.range(..(order, String::new()))).map(|(_, id)| id).peekable();
         if earlier.peek().is_none() {
             return Ok(if watch.upserted == Some(order) { Sequel::Upsert } else { Sequel::Write });
         }

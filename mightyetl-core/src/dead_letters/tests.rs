@@ -340,6 +340,10 @@ async fn starting_again_replaces_the_letters() {
     job.run().await;
     job.pipeline(false).again().run().await.unwrap();
     assert_eq!(job.letters().len(), 2);
+    let elsewhere = Job { all: Recorder::default(), ..job };
+    assert!(elsewhere.pipeline(true).retry().await.unwrap_err().cause().contains("holds nothing"));
+    let job = elsewhere;
+    assert_eq!(job.letters().len(), 2);
     job.pipeline(true).again().run().await.unwrap();
     assert!(job.letters().is_empty());
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::steps::Passed;
-use crate::{Checkpoint, Context, Lane, Offset, Resume};
+use crate::{Checkpoint, Context, Lane, Offset};
 
 #[derive(Default)]
 pub(crate) struct Counts(Mutex<Counted>);
@@ -22,10 +22,10 @@ impl Counts {
         self.0.lock().expect("nothing panics under this lock")
     }
 
-    /// Counts the records of a batch that are new to the run, which end at `last`.
-    pub(super) fn read(&self, passed: &Passed, last: Option<Offset>, from: &Resume, context: &Context) {
+    /// Counts the records of a batch that are new to the run: those after `held` that it has not seen, up to `last`.
+    pub(super) fn read(&self, passed: &Passed, held: Option<Offset>, last: Option<Offset>, context: &Context) {
         let (lanes, lane) = (&mut self.lock().lanes, passed.batch.lane());
-        let counted = lanes.get(lane).copied().max(from.position(lane).map(|held| held.offset));
+        let counted = lanes.get(lane).copied().max(held);
         lanes.extend(counted.max(last).map(|offset| (lane.clone(), offset)));
         passed
             .batch

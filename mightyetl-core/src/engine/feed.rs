@@ -68,12 +68,13 @@ impl Feed {
     /// Batches of one lane are sent one after the other. Those of different lanes may be sent at once.
     pub async fn send(&self, mut batch: Batch) -> Result<()> {
         batch.seal();
+        let held = self.from.position(batch.lane()).map(|position| position.offset);
         let (last, rows) = (batch.last_offset(), count_rows(&batch) + batch.unparsed.len() as u64);
         let (passed, traced) =
-            (steps::pass(batch, &self.transforms, &self.context).await?, self.context.keeps_letters());
+            (steps::pass(batch, held, &self.transforms, &self.context).await?, self.context.keeps_letters());
         let share = passed.size(traced).min(self.context.limits.queue_bytes as usize);
         let permit = self.room.clone().acquire_many_owned(share as u32).await.map_err(|_| ended())?;
-        self.counts.read(&passed, last, &self.from, &self.context);
+        self.counts.read(&passed, held, last, &self.context);
         self.enqueue(|queues| {
             let read_before = queues.records;
             (queues.batches, queues.records) = (queues.batches + 1, read_before + rows);

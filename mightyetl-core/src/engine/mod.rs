@@ -83,7 +83,8 @@ impl Engine {
             }
             if let Err(error) = &outcome
                 && let Some(table) = error.table_to_copy()
-                && let Err(refusal) = self.source.copy_again(&self.context, &crate::steps::source_table(table, &self.transforms)).await
+                && let Err(refusal) =
+                    self.source.copy_again(&self.context, &crate::steps::source_table(table, &self.transforms)).await
             {
                 outcome = Err(refusal.context(format!("{}, so {table} has to be copied again", error.cause())));
             }

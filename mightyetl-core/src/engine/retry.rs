@@ -60,6 +60,12 @@ impl Engine {
                 return Err(Error::config(format!("the target `{}` would forget what a retry gives it", outlet.name))
                     .with_remedy("run the pipeline: it reads every row again"));
             }
+            let mut lacks = false;
+            ledger.each(|letter| lacks |= letter.targets.contains_key(&outlet.name));
+            if lacks && held.as_ref().is_some_and(|held| held.lanes.is_empty() && !held.finished) {
+                return Err(Error::fatal(format!("the target `{}` holds nothing of this pipeline", outlet.name))
+                    .with_remedy("check its address, or run the pipeline, which reads these records again"));
+            }
             ledger.recover(&outlet.name, held.as_ref().map_or(u64::MAX, |held| held.letters.batch));
         }
         ledger.save(&self.context).await?;
@@ -140,7 +146,7 @@ impl Engine {
                 break;
             }
         }
-        let batch = steps::pass(source, &self.transforms, context).await?.traced(|trace| {
+        let batch = steps::pass(source, None, &self.transforms, context).await?.traced(|trace| {
             trace.number = number;
             trace.retried = letters.iter().map(|letter| (letter.id.clone(), letter.targets[target].order)).collect();
         });

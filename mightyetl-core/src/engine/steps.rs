@@ -24,9 +24,17 @@ pub(super) struct Tally {
     added: u64,
 }
 
-/// Fails at the first rejected record, unless the pipeline keeps dead letters.
-pub(super) async fn pass(mut source: Batch, steps: &[Arc<dyn Transform>], context: &Context) -> Result<Passed> {
+/// Fails at the first rejected record, unless the pipeline keeps dead letters. Every target is past the records up to
+/// `held`, so those do not fail again.
+pub(super) async fn pass(
+    mut source: Batch,
+    held: Option<Offset>,
+    steps: &[Arc<dyn Transform>],
+    context: &Context,
+) -> Result<Passed> {
     let stops = context.letters.is_none();
+    let is_all_new = source.entries.first().is_none_or(|first| Some(first.offset) > held);
+    source.unparsed.retain(|unparsed| Some(unparsed.offset) > held);
     if let Some(unparsed) = source.unparsed.first().filter(|_| stops) {
         return Err(unparsed.error.clone());
     }
@@ -36,7 +44,7 @@ pub(super) async fn pass(mut source: Batch, steps: &[Arc<dyn Transform>], contex
         if input.entries.is_empty() {
             break;
         }
-        let (output, refusals) = transform::run(step.as_ref(), input, stops).await?;
+        let (output, refusals) = transform::run(step.as_ref(), input, stops && is_all_new).await?;
         for (origin, error) in refusals {
             let (place, name) = error.step().unwrap_or((0, step.name()));
             let number = steps[..index].iter().map(|earlier| earlier.fusion().count()).sum::<usize>() + place + 1;
@@ -46,7 +54,7 @@ pub(super) async fn pass(mut source: Batch, steps: &[Arc<dyn Transform>], contex
             };
             let record = source.get(origin);
             // No row would be right without a truncate or a definition.
-            if stops || !record.op().is_record() {
+            if (stops || !record.op().is_record()) && Some(record.offset()) > held {
                 let error = blame(error, &by, record, context.catalog());
                 let hides_key = error.position().is_some_and(|at| at.starts_with("key "))
                     && steps.iter().any(|step| step.fusion().masks_key());
@@ -83,7 +91,7 @@ impl Passed {
             tally.filtered += u64::from(is_row.saturating_sub(outputs));
             tally.added += u64::from(outputs.saturating_sub(is_row));
         }
-        tally.filtered -= by_steps;
+        tally.filtered = tally.filtered.saturating_sub(by_steps);
         tally
     }
 

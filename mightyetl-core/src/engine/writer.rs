@@ -109,7 +109,8 @@ impl Writer<'_> {
     }
 
     fn finish(&mut self) -> Result<()> {
-        if let Some(letters) = &self.feed.context.letters {
+        // What was left for a resumed run is no fair sample.
+        if let Some(letters) = self.feed.context.letters.as_ref().filter(|_| self.held.lanes.is_empty()) {
             letters.finish(self.feed.context.status.borrow().rows_read)?;
         }
         (self.checkpoint.finished, self.changed) = (true, true);
