@@ -66,6 +66,10 @@ enum Case {
     Replica,
     /// Existing rows into another Postgres, against pg_dump piped to psql
     Copy,
+    /// A CSV file through three steps into Postgres, against psql's \copy
+    Csv,
+    /// What each step adds to a row, without a peer
+    Steps,
     /// HTTP batches into Postgres, against one INSERT a record and against one bare unnest
     Batch,
     /// The in-memory replica: bytes a row, commit to visible, and reads a second, without a peer
@@ -83,6 +87,8 @@ impl Case {
             Self::Verify => cases::verify::WORKLOADS,
             Self::Replica => cases::backlog::WORKLOADS,
             Self::Copy => cases::snapshot::WORKLOADS,
+            Self::Csv => cases::csv::WORKLOADS,
+            Self::Steps => cases::steps::WORKLOADS,
             Self::Batch => cases::batch::WORKLOADS,
             Self::Map => cases::map::WORKLOADS,
             Self::Memory => cases::memory::WORKLOADS,
@@ -163,6 +169,8 @@ fn main() {
             Case::Copy,
             Case::Verify,
             Case::Batch,
+            Case::Csv,
+            Case::Steps,
         ];
     }
     let mut known: Vec<_> = options.cases.iter().flat_map(|case| case.workloads()).map(|each| each.name).collect();
@@ -185,6 +193,8 @@ fn main() {
     cases::verify::run(&bench);
     cases::replica::run(&bench);
     cases::batch::run(&bench);
+    cases::csv::run(&bench);
+    cases::steps::run(&bench);
     cases::map::run(&bench);
     cases::memory::run(&bench);
     bench.report.finish();

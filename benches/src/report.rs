@@ -69,6 +69,7 @@ impl Line {
         let (unit, decimals) = match self.case {
             "latency" | "map latency" => ("ms", 1),
             "batch latency" => ("ms", 2),
+            "steps" => ("ns/row", 0),
             "map memory" => ("bytes/row", 0),
             _ => ("rows/s", 0),
         };

@@ -21,6 +21,11 @@ impl TableName {
     pub fn new(schema: impl Into<String>, name: impl Into<String>) -> Self {
         Self { schema: schema.into(), name: name.into() }
     }
+
+    /// Whether a step's `table` option, with or without a schema, means this table.
+    pub fn is_named(&self, option: &str) -> bool {
+        crate::steps::names_table(option, self)
+    }
 }
 
 /// Shows `schema.name`, with a part in double quotes where it would otherwise be ambiguous.
@@ -78,6 +83,12 @@ impl Table {
     /// The index of the column with exactly this name.
     pub fn column(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| column.name == name)
+    }
+
+    /// The index of the column that a user means by `name`, which may be in another case if that is unambiguous.
+    /// The error suggests the nearest name.
+    pub fn find_column(&self, name: &str) -> crate::Result<usize> {
+        crate::steps::find_column(self, name)
     }
 
     /// The shape of every [`Op::Message`](crate::Op::Message): a text `prefix` and the bytes of its `content`.

@@ -2,9 +2,11 @@
 
 pub mod backlog;
 pub mod batch;
+pub mod csv;
 pub mod latency;
 pub mod map;
 pub mod memory;
 pub mod replica;
 pub mod snapshot;
+pub mod steps;
 pub mod verify;
