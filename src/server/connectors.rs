@@ -5,7 +5,7 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 
 use super::Config;
-use crate::{ConfigKeys, Registry, Result};
+use crate::{Registry, Result};
 
 /// What the registry cannot say of a type.
 struct About {
@@ -36,7 +36,7 @@ pub(super) fn routes(config: &Config, registry: &Registry) -> Result<Router> {
 }
 
 fn catalog(config: &Config, registry: &Registry) -> Result<Value> {
-    let rows = registry.targets().map(|(name, keys)| Ok(row(name, keys, is_enabled(config, name)?)));
+    let rows = registry.targets().map(|(name, schema)| Ok(row(name, &schema, is_enabled(config, name)?)));
     Ok(json!({
         "product": "mightyETL",
         "primaryLoadPath": "postgresql",
@@ -45,8 +45,11 @@ fn catalog(config: &Config, registry: &Registry) -> Result<Value> {
     }))
 }
 
-fn row(name: &str, keys: &ConfigKeys, enabled: bool) -> Value {
+fn row(name: &str, schema: &Value, enabled: bool) -> Value {
     let about = BUILT_IN.iter().find(|about| about.name == name);
+    let required = schema["required"].as_array().cloned().unwrap_or_default();
+    let keys = schema["properties"].as_object().into_iter().flat_map(|properties| properties.keys());
+    let optional: Vec<_> = keys.filter(|&key| required.iter().all(|required| required != key)).collect();
     json!({
         "id": id(name),
         "displayName": about.map_or(name, |about| about.display_name),
@@ -55,8 +58,8 @@ fn row(name: &str, keys: &ConfigKeys, enabled: bool) -> Value {
         "writable": enabled,
         // No endpoint writes through a connector.
         "opened": false,
-        "requiredConfigKeys": keys.required,
-        "optionalConfigKeys": keys.optional,
+        "requiredConfigKeys": required,
+        "optionalConfigKeys": optional,
         "writeRefusalReason": (!enabled).then(|| format!("{} is not true", switch(name))),
         "integration": {
             "client": "mightyetl",
@@ -84,17 +87,19 @@ fn is_enabled(config: &Config, name: &str) -> Result<bool> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Stdout;
+    use crate::{KafkaTarget, PgTarget, Stdout};
 
     #[test]
     fn the_catalog_lists_what_is_registered_and_no_value() {
-        #[derive(serde::Deserialize)]
+        #[derive(serde::Deserialize, schemars::JsonSchema)]
         #[allow(dead_code, reason = "only its keys are read")]
         struct Qlik {
             api_key: String,
             mode: Option<String>,
         }
-        let registry = crate::registry().target("qlik", |_: Qlik| Ok(Stdout::default()));
+        let registry = (Registry::new().target("stdout", Ok::<Stdout, _>).target("qlik", |_: Qlik| Ok(Stdout::new())))
+            .target("kafka", Ok::<KafkaTarget, _>)
+            .target("postgres", Ok::<PgTarget, _>);
         let config = Config::from_iter([("QLIK_CONNECTOR_ENABLED", "true"), ("QLIK_API_KEY", "hunter2")]);
         let catalog = catalog(&config, &registry).unwrap();
         assert!(!catalog.to_string().contains("hunter2"));

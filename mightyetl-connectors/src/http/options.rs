@@ -50,7 +50,7 @@ pub enum Auth {
         user: SecretString,
         /// The password. Default: none.
         #[serde(default)]
-        #[schemars(with = "String", !default)]
+        #[schemars(with = "String")]
         password: SecretString,
     },
 }

@@ -52,7 +52,7 @@ pub struct HttpTarget {
     method: Option<Method>,
     /// Further headers.
     #[serde(default)]
-    #[schemars(with = "BTreeMap<String, String>", !default)]
+    #[schemars(with = "BTreeMap<String, String>")]
     headers: BTreeMap<String, SecretString>,
     /// Credentials.
     auth: Option<Auth>,

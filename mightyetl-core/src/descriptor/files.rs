@@ -42,3 +42,11 @@ fn flatten(key: String, node: &Node, found: &mut Vec<(String, String)>) {
         }
     }
 }
+
+/// The text of a small file that a person wrote: UTF-8, or UTF-16 with a byte-order mark, and at most 1 MiB.
+pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
+    super::read_text(path.as_ref()).map_err(|error| {
+        Error::config(format!("cannot read {}: {error}", path.as_ref().display()))
+            .with_remedy("give the path of a file of at most 1 MiB, saved as UTF-8")
+    })
+}

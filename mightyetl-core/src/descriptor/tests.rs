@@ -14,6 +14,7 @@ struct Config {
     mode: Option<Mode>,
     properties: BTreeMap<String, String>,
     address: Option<Address>,
+    path: Option<RelativePath>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -50,9 +51,11 @@ fn load_files(name: &str, descriptor: &[u8], env: &[u8]) -> Result<(Pipeline, Co
     let seen = Arc::new(Mutex::new(Config::default()));
     let shared = seen.clone();
     let registry = Registry::new()
-        .source("postgres", move |config: Config| Ok(std::mem::replace(&mut *shared.lock().unwrap(), config)))
+        .source("postgres", move |Schemaless(config)| Ok(std::mem::replace(&mut *shared.lock().unwrap(), config)))
         .step("all", |(): ()| Ok(filter(|_| Ok(true))))
-        .target("nowhere", |(): ()| Ok(for_each(|_| Ok(()))));
+        .target("nowhere", |(): ()| Ok(for_each(|_| Ok(()))))
+        .feature("postgres", "pg")
+        .feature("lake", "lakes");
     let pipeline = registry.read(&folder.path().join(name))?;
     assert!(pipeline.state_folder().starts_with(folder.path()));
     Ok((pipeline, seen.lock().unwrap().clone()))
@@ -138,7 +141,24 @@ fn a_misspelt_name_gets_its_line_and_the_nearest_right_one() {
     assert_says(&refusal(&with("mode: folow"), ""), &[":4:13", "in `mode`", "`folow`", "did you mean `follow`"]);
     assert_says(&refusal(&with("").replace("consume", "consumer"), ""), &[":5:1", "did you mean `consume`"]);
     let both = refusal(&with("").replace("postgres", "postgresql").replace("nowhere", "all"), "");
-    assert_says(&both, &[":2:11: unknown source type `postgresql`", "mean `postgres`", ":6:11: unknown target type"]);
+    assert_says(&both, &[":2:11: unknown source type `postgresql`", "mean `postgres`", ":6:11: `all` cannot be"]);
+}
+
+#[test]
+fn a_type_of_another_place_or_build_says_so() {
+    let message = refusal(&with("").replace("postgres", "lake").replace("nowhere", "postgres"), "");
+    assert_says(&message, &[":2:11: this build does not have the type `lake`", "feature `lakes`"]);
+    assert_says(&message, &[":6:11: `postgres` cannot be a target", "put it first in `extract`"]);
+}
+
+#[test]
+fn a_path_starts_at_the_descriptor_only_while_it_loads() {
+    let path = |config: &str| load_files("a.yaml", with(config).as_bytes(), b"").unwrap().1.path.unwrap();
+    let relative = path("path: in/*.csv");
+    assert!(relative.folder().is_absolute() && relative.written() == Path::new("in/*.csv"));
+    assert_eq!(*relative, relative.folder().join("in/*.csv"));
+    assert_eq!(&*path("path: /in"), Path::new("/in"));
+    assert_eq!(&*serde_json::from_str::<RelativePath>(r#""in""#).unwrap(), Path::new("in"));
 }
 
 #[test]
@@ -198,6 +218,30 @@ fn files_may_have_a_bom_crlf_or_utf16() {
         assert_eq!((config.url.as_str(), config.port), ("éü", 12));
     }
     assert!(load_files("a.yaml", b"name: \xe9", b"").err().unwrap()[0].cause().contains("neither UTF-8"));
+}
+
+#[test]
+fn json_and_block_text_read_the_same_however_they_were_saved() {
+    let json = "{\n\t\"extract\": [\n\t\t{\"type\":\t\"postgres\", \"config\": {\n\t\t\t\"port\":\t12,\n\
+        \t\t\t\"url\": \"a\\/\\ud83d\\ude00\\nb\"\n\t\t}}\n\t],\n\t\"consume\": [{\"type\": \"nowhere\"}]\n}\n\n";
+    let yaml = format!("---\n{}\t\n...\n", with("port:\t12\t# tabs\nurl: |-\n  a/😀\n  b"));
+    for text in [json, &yaml] {
+        let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+        let wide = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for saved in [text.into(), windows.into_bytes(), wide] {
+            let (_, config) = load_files("a.json", &saved, b"").unwrap();
+            assert_eq!((config.url.as_str(), config.port), ("a/😀\nb", 12));
+        }
+    }
+    assert_eq!(config("url: ${DESCRIPTOR_URL}", "\tDESCRIPTOR_URL\t=\ta b\t\r\n").url, "a b");
+}
+
+#[test]
+fn what_an_editor_spoilt_is_named() {
+    assert_says(&refusal(&with("url: a").replace("      url", "\turl"), ""), &["shop.yaml:4:", "tab"]);
+    assert_says(&refusal(&with("url: a").replace("  ", "\u{a0}\u{a0}"), ""), &["shop.yaml:2:", "no-break space"]);
+    let without_a_mark: Vec<_> = with("").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert!(load_files("a.yaml", &without_a_mark, b"").err().unwrap()[0].cause().contains("byte-order mark"));
 }
 
 #[test]

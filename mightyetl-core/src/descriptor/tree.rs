@@ -62,6 +62,11 @@ impl Node {
 }
 
 pub(super) fn parse(text: &str) -> Result<Node, Problem> {
+    // Text copied from a web page has these, and YAML takes them for part of a key.
+    if let Some(line) = text.lines().position(|line| line.starts_with('\u{a0}')) {
+        let problem = Problem::new("the line is indented with a no-break space", "indent it with ordinary spaces");
+        return Err(problem.or_at((line as u64 + 1, 1)));
+    }
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! { max_depth: MAX_DEPTH },
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MAX_ALIASED_VALUES },

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use mightyetl_core::{Catalog, Change, Op, Result, Row, Table};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use self::json::Json;
@@ -28,7 +29,7 @@ use self::source::{TablePart, TransactionPart};
 use crate::client::Topic;
 
 /// The shape of a record's value.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Format {
@@ -40,7 +41,7 @@ pub enum Format {
 }
 
 /// How the Debezium format shows a decimal.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Decimals {

@@ -1,9 +1,11 @@
 //! Which tables, columns and rows the user asked for.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use mightyetl_core::{Error, Result, TableName};
 use regex_lite::{Regex, RegexBuilder};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -46,16 +48,30 @@ impl<S: AsRef<str>> From<S> for Tables {
     }
 }
 
+/// Some of the columns and rows of a table.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Long {
+    /// The table's name, or a pattern.
+    name: String,
+    /// The columns to read, which must include the key. Default: all.
+    columns: Option<Vec<String>>,
+    /// An SQL condition on the rows to read.
+    filter: Option<String>,
+}
+
+impl JsonSchema for Tables {
+    fn schema_name() -> Cow<'static, str> {
+        "Tables".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "anyOf": [String::json_schema(generator), Long::json_schema(generator)] })
+    }
+}
+
 impl<'de> Deserialize<'de> for Tables {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Long {
-            name: String,
-            columns: Option<Vec<String>>,
-            filter: Option<String>,
-        }
-
         // An untagged enum would hide which key was misspelt.
         struct Either;
 

@@ -47,7 +47,7 @@ pub struct HttpSource {
     method: Option<Method>,
     /// Further headers.
     #[serde(default)]
-    #[schemars(with = "BTreeMap<String, String>", !default)]
+    #[schemars(with = "BTreeMap<String, String>")]
     headers: BTreeMap<String, SecretString>,
     /// Credentials.
     auth: Option<Auth>,
