@@ -118,6 +118,11 @@ impl Target for Dying {
         self.0.write(batch).await
     }
 
+    /// Commits each batch, where the engine may put two together.
+    async fn reached(&mut self, at: &Checkpoint) -> Result<()> {
+        self.0.commit(at).await?.await
+    }
+
     async fn commit(&mut self, at: &Checkpoint) -> Result<Durable> {
         self.0.commit(at).await
     }
