@@ -76,6 +76,22 @@ impl Librdkafka {
         Ok(())
     }
 
+    /// Takes in what librdkafka has to say, and fails if a record did or if it is time to stop.
+    fn poll(&self) -> Result<()> {
+        for client in &self.clients {
+            // A call takes in one event.
+            let mut before = i32::MAX;
+            while let waiting = client.in_flight_count()
+                && (1..before).contains(&waiting)
+            {
+                client.poll(Duration::ZERO);
+                before = waiting;
+            }
+            client.context().healthy()?;
+        }
+        self.stop.check()
+    }
+
     /// Waits until the brokers have every record. Each stays in the count until `poll` has seen its fate.
     fn confirm(&self) -> Result<()> {
         let started = Instant::now();
@@ -157,20 +173,8 @@ impl Producer for Librdkafka {
         Ok(())
     }
 
-    /// Fails if a record did, or if it is time to stop.
-    fn poll(&self) -> Result<()> {
-        for client in &self.clients {
-            // A call takes in one event.
-            let mut before = i32::MAX;
-            while let waiting = client.in_flight_count()
-                && (1..before).contains(&waiting)
-            {
-                client.poll(Duration::ZERO);
-                before = waiting;
-            }
-            client.context().healthy()?;
-        }
-        self.stop.check()
+    fn idle(&mut self) -> Result<()> {
+        self.poll()
     }
 }
 

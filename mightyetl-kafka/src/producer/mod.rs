@@ -40,10 +40,13 @@ pub(crate) trait Producer {
     /// Makes everything that was sent durable, and then or with it `last`, which has the checkpoint.
     fn commit(&mut self, last: Self::Load) -> Result<()>;
 
-    /// Takes in what has happened while it had nothing to do.
-    fn poll(&self) -> Result<()> {
+    /// Hears that another transaction is likely to follow the last at once.
+    fn expect_more(&mut self) -> Result<()> {
         Ok(())
     }
+
+    /// Hears that it has had nothing to do for a while.
+    fn idle(&mut self) -> Result<()>;
 }
 
 /// Tells a blocked producer that the target is closing.

@@ -11,7 +11,8 @@ mod openssl;
 mod pack;
 mod wire;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::mem;
 use std::time::{Duration, Instant};
 
 use mightyetl_core::{Error, Result};
@@ -25,6 +26,9 @@ use super::{PATIENCE, Producer, Stop};
 
 /// How soon it notices that a topic has been given more partitions.
 const LEADERS_LAST: Duration = Duration::from_secs(300);
+/// A partition that is enlisted in vain costs the broker a marker.
+const MOST_EXPECTED: usize = 16;
+const WRITING: &str = "cannot write to Kafka";
 
 pub(crate) struct Direct {
     access: Access,
@@ -39,6 +43,9 @@ pub(crate) struct Direct {
     turn: usize,
     /// Whether batches may still be on their way to a broker.
     unconfirmed: bool,
+    /// The partitions that got records in the open transaction, and in the one before.
+    written: BTreeSet<Partition>,
+    last_written: BTreeSet<Partition>,
 }
 
 /// What the brokers know as one producer.
@@ -69,6 +76,8 @@ impl Direct {
             turns,
             turn: 0,
             unconfirmed: false,
+            written: BTreeSet::new(),
+            last_written: BTreeSet::new(),
         }
     }
 
@@ -154,6 +163,28 @@ impl Direct {
         Ok(())
     }
 
+    /// Adds partitions to the transaction, which the first of them opens. Those of one topic follow each other.
+    fn enlist(&mut self, partitions: impl IntoIterator<Item = Partition>) -> Result<()> {
+        let enlisted = &mut self.turns[self.turn].enlisted;
+        let new: Vec<_> = partitions.into_iter().filter(|partition| enlisted.insert(partition.clone())).collect();
+        if new.is_empty() {
+            return Ok(());
+        }
+        self.persist(WRITING, |this| this.ask_coordinator(|me| Request::add_partitions(me, &new))?.added())
+    }
+
+    fn end_transaction(&mut self, commit: bool) -> Result<()> {
+        self.persist("cannot end a Kafka transaction", |this| {
+            match this.ask_coordinator(|me| Request::end_transaction(me, commit)).and_then(Response::ended) {
+                // A request that is still under way could end a later transaction. Opening anew makes it void.
+                Err(Fault::Broken(cause)) => Err(Fault::Lasting(Error::transient(cause))),
+                outcome => outcome,
+            }
+        })?;
+        self.turns[self.turn].enlisted.clear();
+        Ok(())
+    }
+
     /// Sends every batch to its leader, and keeps those that were not confirmed.
     fn produce(&mut self, batches: &mut Vec<RecordBatch>) -> Result<(), Fault> {
         self.find_leaders(batches)?;
@@ -200,20 +231,17 @@ impl Producer for Direct {
     }
 
     fn send(&mut self, Shipment(mut batches): Shipment) -> Result<()> {
-        const DOING: &str = "cannot write to Kafka";
         self.stop.check()?;
         let turn = &mut self.turns[self.turn];
         for batch in &mut batches {
             batch.stamp(&turn.identity, turn.sequences.entry(batch.key()).or_default());
         }
         if turn.identity.name.is_some() {
-            let new: Vec<_> = batches.iter().filter(|batch| turn.enlisted.insert(batch.key())).collect();
-            if !new.is_empty() {
-                self.persist(DOING, |this| this.ask_coordinator(|me| Request::add_partitions(me, &new))?.added())?;
-            }
+            self.written.extend(batches.iter().map(RecordBatch::key));
+            self.enlist(batches.iter().map(RecordBatch::key))?;
         }
         self.unconfirmed = true;
-        self.persist(DOING, |this| this.produce(&mut batches))?;
+        self.persist(WRITING, |this| this.produce(&mut batches))?;
         self.unconfirmed = false;
         Ok(())
     }
@@ -223,16 +251,22 @@ impl Producer for Direct {
         if self.turns[self.turn].identity.name.is_none() {
             return Ok(());
         }
-        self.persist("cannot commit a Kafka transaction", |this| {
-            match this.ask_coordinator(|me| Request::end_transaction(me, true)).and_then(Response::ended) {
-                // A request that is still under way could end a later transaction. Opening anew makes it void.
-                Err(Fault::Broken(cause)) => Err(Fault::Lasting(Error::transient(cause))),
-                outcome => outcome,
-            }
-        })?;
-        self.turns[self.turn].enlisted.clear();
+        self.end_transaction(true)?;
+        self.last_written = mem::take(&mut self.written);
         self.turn = (self.turn + 1) % self.turns.len();
         Ok(())
+    }
+
+    /// Opens the next transaction with the partitions of the last, which spares its records a round trip.
+    fn expect_more(&mut self) -> Result<()> {
+        let likely = mem::take(&mut self.last_written);
+        if likely.len() > MOST_EXPECTED { Ok(()) } else { self.enlist(likely) }
+    }
+
+    /// Ends a transaction that was opened in vain, before it times out.
+    fn idle(&mut self) -> Result<()> {
+        let in_vain = self.written.is_empty() && !self.turns[self.turn].enlisted.is_empty();
+        if in_vain { self.end_transaction(false) } else { Ok(()) }
     }
 }
 

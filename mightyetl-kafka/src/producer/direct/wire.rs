@@ -102,7 +102,11 @@ impl Request {
         const ALL_REPLICAS: i16 = -1;
         let mut request = Self::new(0, 7).name(me).int16(ALL_REPLICAS).int32(PATIENCE.as_millis() as i32 / 2);
         request.body.reserve(batches.iter().map(|batch| batch.bytes.len() + 64).sum());
-        request.partitions(batches, |request, batch| request.bytes(&batch.bytes))
+        request.by_topic(
+            batches,
+            |batch| &batch.topic.name,
+            |request, batch| request.int32(batch.partition).bytes(&batch.bytes),
+        )
     }
 
     pub(super) fn metadata(topics: &[&Topic]) -> Self {
@@ -118,8 +122,12 @@ impl Request {
         Self::new(22, 1).name(me).int32(timeout_ms)
     }
 
-    pub(super) fn add_partitions(me: &Identity, batches: &[&RecordBatch]) -> Self {
-        Self::new(24, 1).identity(me).partitions(batches, |request, _| request)
+    pub(super) fn add_partitions(me: &Identity, partitions: &[Partition]) -> Self {
+        Self::new(24, 1).identity(me).by_topic(
+            partitions,
+            |(topic, _)| topic,
+            |request, (_, index)| request.int32(*index),
+        )
     }
 
     pub(super) fn end_transaction(me: &Identity, commit: bool) -> Self {
@@ -134,12 +142,11 @@ impl Request {
         Self::new(36, 0).bytes(message.as_bytes())
     }
 
-    /// The batches of one topic follow each other.
-    fn partitions(self, batches: &[&RecordBatch], more: impl Fn(Self, &RecordBatch) -> Self) -> Self {
-        let topics = || batches.chunk_by(|one, next| one.topic.name == next.topic.name);
-        topics().fold(self.int32(topics().count() as i32), |request, batches| {
-            let request = request.string(&batches[0].topic.name).int32(batches.len() as i32);
-            batches.iter().fold(request, |request, batch| more(request.int32(batch.partition), batch))
+    /// The items of one topic follow each other.
+    fn by_topic<T>(self, items: &[T], topic: impl Fn(&T) -> &str, put: impl Fn(Self, &T) -> Self) -> Self {
+        let topics = || items.chunk_by(|one, next| topic(one) == topic(next));
+        topics().fold(self.int32(topics().count() as i32), |request, items| {
+            items.iter().fold(request.string(topic(&items[0])).int32(items.len() as i32), &put)
         })
     }
 
