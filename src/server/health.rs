@@ -61,12 +61,16 @@ impl Health {
     pub(super) fn routes(&self, capture: Capture) -> Router {
         let (all, ready) = (self.clone(), self.clone());
         let info = json!({ "app": { "name": "mightyETL", "version": env!("CARGO_PKG_VERSION") } });
-        Router::new()
+        liveness()
             .route("/actuator/health", get(move || async move { report(all.is_up() && capture.is_healthy()) }))
-            .route("/actuator/health/liveness", get(|| async { report(true) }))
             .route("/actuator/health/readiness", get(move || async move { report(ready.is_up()) }))
             .route("/actuator/info", get(|| async { Json(info) }))
     }
+}
+
+/// A busy service answers this too, or it would be restarted for being busy.
+pub(super) fn liveness() -> Router {
+    Router::new().route("/actuator/health/liveness", get(|| async { report(true) }))
 }
 
 fn report(up: bool) -> impl IntoResponse {
@@ -77,7 +81,7 @@ fn report(up: bool) -> impl IntoResponse {
 async fn monitor(settings: Settings, database: Database, condition: watch::Sender<Condition>) {
     let (mut connection, mut migrated, mut last_failure) = (None, false, None);
     loop {
-        let answer = if migrated { ping(&settings, &mut connection).await } else { database.migrate().await };
+        let answer = if migrated { ping(&settings, &mut connection).await } else { migrate(&database).await };
         migrated |= answer.is_ok();
         let failure = answer.err().map(|error| error.to_string());
         match &failure {
@@ -92,6 +96,18 @@ async fn monitor(settings: Settings, database: Database, condition: watch::Sende
         });
         last_failure = failure;
         sleep(ASK_EVERY).await;
+    }
+}
+
+/// The database may have a `users` table of another kind, which should cost the stored accounts and nothing else.
+async fn migrate(database: &Database) -> Result<()> {
+    database.migrate_batches().await?;
+    match database.migrate().await {
+        Err(error) if !error.is_transient() => {
+            tracing::warn!("only the administrator from the settings can sign in: {error}");
+            Ok(())
+        }
+        outcome => outcome,
     }
 }
 

@@ -19,6 +19,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutWriter;
 
+use super::health::liveness;
 use super::overload::Bounds;
 use super::problem::Problem;
 use crate::admission::Code;
@@ -38,7 +39,7 @@ pub(super) async fn serve(listener: TcpListener, router: Router, bounds: &Bounds
     http.writev(true);
     let mut brief = http.clone();
     brief.header_read_timeout(LINGER).keep_alive(false);
-    let busy = Router::new().fallback(|uri: Uri| async move { Problem::from(Code::TargetUnavailable).at(uri.path()) });
+    let busy = liveness().fallback(|uri: Uri| async move { Problem::from(Code::TargetUnavailable).at(uri.path()) });
     let lanes = [(bounds.connections, http, router), (REFUSALS, brief, busy)]
         .map(|(room, http, router)| (Arc::new(Semaphore::new(room)), http, router));
 

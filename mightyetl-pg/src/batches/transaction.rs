@@ -9,7 +9,7 @@ use futures_util::future::try_join;
 use mightyetl_core::Error;
 use mightyetl_core::admission::{Code, Refusal};
 use tokio_postgres::Row;
-use tokio_postgres::error::Severity;
+use tokio_postgres::error::{Severity, SqlState};
 use tokio_postgres::types::ToSql;
 
 use super::Pooled;
@@ -46,7 +46,10 @@ impl From<Error> for Failure {
 
 impl From<tokio_postgres::Error> for Failure {
     fn from(error: tokio_postgres::Error) -> Self {
-        Self::Failed(from_sql(error))
+        // A failover leaves the server read-only for a while.
+        let passes = error.code() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION);
+        let error = from_sql(error);
+        Self::Failed(if passes { Error::transient(error.cause()) } else { error })
     }
 }
 

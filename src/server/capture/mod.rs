@@ -65,6 +65,9 @@ impl Capture {
     /// Starts the pipelines if `CDC_AUTOSTART` says so, and does not wait for them to connect.
     pub(super) async fn autostart(&self) {
         if self.0.settings.shown.auto_start {
+            tracing::info!(
+                "capture starts, and health is DOWN until it runs; CDC_AUTOSTART=false serves batches alone"
+            );
             let _turn = self.0.turn.lock().await;
             self.launch(None);
         }

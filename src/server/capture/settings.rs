@@ -114,6 +114,8 @@ impl Settings {
         PgSource::new(&self.url)
             .match_schemas(regexes(&self.shown.schema_include_list))
             .match_tables(regexes(&self.shown.table_include_list))
+            // Its readers could forge tokens, and an include list may be older than this table.
+            .exclude(["*.etl_signing_keys"])
     }
 
     fn source(&self) -> PgSource {

@@ -151,6 +151,16 @@ fn the_java_slot_is_taken_over_without_a_snapshot() {
 }
 
 #[test]
+fn the_signing_key_is_never_captured() {
+    let scene = Scene::new();
+    scene.source.execute("CREATE TABLE etl_signing_keys (version int PRIMARY KEY)");
+    let service = scene.serve(&[("CDC_TABLE_INCLUDE_LIST", r"public\.(item|etl_s.*)")]);
+    order(&service, "start");
+    scene.expect("item", &["r1"]);
+    assert_eq!(scene.published(), "item");
+}
+
+#[test]
 fn the_publication_mode_decides_what_is_published() {
     for (mode, published) in [("all_tables", "item item_old"), ("no_tables", "")] {
         let scene = Scene::new();

@@ -49,7 +49,7 @@ impl Wire {
 
 fn padded(name: &str, bytes: usize) -> String {
     let body = batch(name, 1);
-    " ".repeat(bytes - body.len()) + &body
+    " ".repeat(bytes - body.len()) + body.as_str()
 }
 
 #[test]
@@ -136,8 +136,31 @@ fn connections_past_the_limit_get_503() {
     let service = Service::start(&Postgres::shared().database(), &[("SERVER_MAX_CONNECTIONS", "2")]);
     let holders = [(); 2].map(|()| Wire::announce(&service, 2));
     service.post(PROCESS, "[]").expect_problem(503, "etl_target_unavailable");
+    service.get("/actuator/health/liveness").expect(200);
     drop(holders);
     eventually("room for a connection", || service.post(PROCESS, "[]").status == 200);
+}
+
+#[test]
+fn a_users_table_of_another_kind_costs_only_the_stored_accounts() {
+    let db = Postgres::shared().database();
+    db.execute("CREATE TABLE users (email text)");
+    let service = Service::start(&db, &[]);
+    eventually("readiness", || service.get("/actuator/health/readiness").status == 200);
+    service.post(PROCESS, batch("a", 2)).expect(200);
+    assert!(service.process.stderr().contains("only the administrator"));
+}
+
+#[test]
+fn a_read_only_server_is_worth_a_retry() {
+    let db = Postgres::shared().database();
+    let service = Service::start(&db, &[]);
+    service.post(PROCESS, batch("a", 1)).expect(200);
+    db.execute(
+        "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE read_only_sql_transaction; END';
+        CREATE TRIGGER refuse BEFORE INSERT ON processed_data EXECUTE FUNCTION refuse()",
+    );
+    service.post(PROCESS, batch("b", 1)).expect_problem(503, "etl_target_unavailable");
 }
 
 #[test]

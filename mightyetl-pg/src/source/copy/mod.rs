@@ -13,7 +13,7 @@ mod range;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use futures_util::future::try_join_all;
+use futures_util::future::join_all;
 use mightyetl_core::{Batch, Error, Feed, Op, Phase, Result};
 use serde::Deserialize;
 
@@ -80,7 +80,12 @@ pub(super) async fn run(session: &Session, ledger: &mut Ledger, snapshot: Option
     let copies = plan::make(session, &first, ledger, &survey, &tables, &moment, &held, jobs).await?;
     let ranges: Vec<_> = copies.iter().flat_map(|copy| copy.ranges(&held)).collect();
     let locks = format!("SET LOCAL lock_timeout = '{LOCK_PATIENCE}'; {locks}");
-    let readers = try_join_all((0..jobs.min(ranges.len())).map(|_| reader(session, &moment.name, &locks))).await?;
+    let mut readers = join_all((0..jobs.min(ranges.len())).map(|_| reader(session, &moment.name, &locks))).await;
+    // The role may have a limit on its connections, and fewer readers only take longer.
+    if readers.iter().any(Result::is_ok) {
+        readers.retain(Result::is_ok);
+    }
+    let readers = readers.into_iter().collect::<Result<_>>()?;
     // Each of them now holds the snapshot and the locks.
     first.batch_execute("COMMIT").await.map_err(from_sql)?;
     drop(first);
