@@ -67,7 +67,7 @@ impl<'de> Deserialize<'de> for Readable {
         let name = String::deserialize(deserializer)?.to_lowercase();
         Self::named(&name).map(Self).ok_or_else(|| {
             de::Error::custom(match name.contains('(') {
-                true => r#"unknown type: only a decimal has a size, written in quotes as "decimal(10,2)""#.into(),
+                true => "unknown type: only a decimal has a precision and a scale, and it then needs quotes".into(),
                 false => format!("unknown type: {}", suggest(&name, NAMES.iter().map(|(_, names)| names[0]))),
             })
         })
