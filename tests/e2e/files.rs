@@ -85,14 +85,25 @@ fn a_killed_conversion_resumes_with_each_row_once() {
 }
 
 #[test]
-fn a_rejected_row_is_kept_once_and_does_not_fail_a_resumed_run() {
-    let job = job("path: in.csv", "{type: file, config: {path: out.csv}}")
-        .with("on_error: dead_letter")
-        .with("limits: {batch_rows: 1}");
+fn a_rejected_row_is_kept_once_and_a_retry_writes_it_beside_the_file() {
+    let descriptor = |steps: &str| {
+        let extract = format!("extract: [{{type: file, config: {{path: in.csv}}}}{steps}]");
+        format!(
+            "{extract}\nconsume: [{{type: file, config: {{path: out.csv}}}}]\non_error: dead_letter\nlimits: {{batch_rows: 1}}"
+        )
+    };
+    let job = Job::new(&descriptor(", {type: cast, config: {columns: {id: bigint}}}"));
+    let read = |name: &str| fs::read_to_string(job.folder().join(name)).unwrap();
     let good: String = (2..200).map(|id| format!("{id},b\n")).collect();
-    fs::write(job.folder().join("in.csv"), format!("id,v\n{good}1,a,surplus\n0,c\n9,\"open\n")).unwrap();
+    let write = |last: &str| fs::write(job.folder().join("in.csv"), format!("id,v\n{good}1,a,surplus\nx,c\n{last}\n"));
+    write("9,\"open").unwrap();
     assert!(job.run("run").expect_code(1).stderr.contains("not closed"));
-    fs::write(job.folder().join("in.csv"), format!("id,v\n{good}1,a,surplus\n0,c\n9,shut\n")).unwrap();
-    assert_ne!(job.run("run").code, Some(1));
-    assert_eq!(fs::read_to_string(job.folder().join("out.csv")).unwrap(), format!("id,v\n{good}0,c\n9,shut\n"));
+    write("9,shut").unwrap();
+    job.run("run").expect_code(3);
+    let letters = read(&format!(".mightyetl/{}/dead-letters.jsonl", job.name));
+    assert_eq!(["in.csv line 200", "in.csv line 201"].map(|place| letters.matches(place).count()), [1, 1]);
+
+    job.rewrite(&descriptor(""));
+    job.run("retry").expect_code(3);
+    assert_eq!([read("out.csv"), read("out.retry-1.csv")], [format!("id,v\n{good}9,shut\n"), "id,v\nx,c\n".into()]);
 }
