@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use mightyetl_core::config::positive;
 use mightyetl_core::{
-    Batch, Change, Checkpoint, Context, Durable, Error, ErrorKind, Holds, JsonChanges, Result, Target, async_trait,
+    Batch, Change, Checkpoint, Context, Durable, Error, ErrorKind, Holds, JsonChanges, Offset, Op, Result, Target,
+    async_trait,
 };
 use reqwest::header::{CONTENT_TYPE, HeaderValue};
 use schemars::JsonSchema;
@@ -96,8 +97,9 @@ impl std::fmt::Debug for Endpoint {
 
 struct Record<'a> {
     change: Change<'a>,
+    place: [u64; 3],
     /// Tells it from equal records that one change of the source gave rise to.
-    nth_at_offset: u64,
+    nth_at_place: u64,
     json: Range<usize>,
 }
 
@@ -192,6 +194,19 @@ impl HttpTarget {
     }
 }
 
+/// Where a change is in its lane.
+///
+/// A source that resumes by key gives rows other offsets, and many the same one, while a target catches up. Their
+/// numbers stay, and together with a key in the body say which rows they are.
+fn place(change: Change<'_>, finite: bool) -> [u64; 3] {
+    let Offset(major, minor) = change.offset();
+    match finite {
+        true if change.op() == Op::Read && !change.table().key.is_empty() => [0, 0, change.log_position()],
+        true => [major, minor, change.log_position()],
+        false => [major, minor, 0],
+    }
+}
+
 /// The same for the same changes with the same content, and different for any others.
 fn idempotency_key(pipeline: &Context, batch: &Batch, records: &[Record<'_>], body: &[u8]) -> HeaderValue {
     let mut digest = sha256();
@@ -199,7 +214,7 @@ fn idempotency_key(pipeline: &Context, batch: &Batch, records: &[Record<'_>], bo
         digest.update(name.as_bytes());
         digest.update(b"\0");
     }
-    let places = records.iter().flat_map(|it| [it.change.offset().0, it.change.offset().1, it.nth_at_offset]);
+    let places = records.iter().flat_map(|it| it.place.into_iter().chain([it.nth_at_place]));
     for number in [pipeline.epoch(), records.len() as u64].into_iter().chain(places) {
         digest.update(&number.to_be_bytes());
     }
@@ -228,9 +243,10 @@ impl Target for HttpTarget {
         for change in batch {
             let start = json.len();
             if writer.write(change, &mut json) {
-                let previous = records.last().filter(|previous| previous.change.offset() == change.offset());
-                let nth_at_offset = previous.map_or(0, |previous| previous.nth_at_offset + 1);
-                records.push(Record { change, nth_at_offset, json: start..json.len() });
+                let place = place(change, pipeline.catalog().finite);
+                let previous = records.last().filter(|previous| previous.place == place);
+                let nth_at_place = previous.map_or(0, |previous| previous.nth_at_place + 1);
+                records.push(Record { change, place, nth_at_place, json: start..json.len() });
             }
         }
         let mut rest = &records[..];
