@@ -40,7 +40,7 @@ pub(super) struct Program {
     limits: ScriptLimits,
     /// Whether it calls `emit` anywhere.
     pub(super) emits: bool,
-    /// Whether it calls `skip` anywhere.
+    /// Whether it may call `skip`.
     pub(super) skips: bool,
 }
 
@@ -221,13 +221,14 @@ fn engine(limits: ScriptLimits) -> Engine {
 /// Makes each literal such as `1.19` a decimal, and notes calls of `emit` and of `skip`.
 fn watch_tokens(engine: &mut Engine) -> Arc<[AtomicBool; 2]> {
     let calls = Arc::<[AtomicBool; 2]>::default();
-    let (seen, just_named) = (calls.clone(), <[AtomicBool; 2]>::default());
+    let (seen, follows_emit) = (calls.clone(), AtomicBool::new(false));
     #[allow(deprecated, reason = "Rhai marks its less stable functions so")]
     engine.on_parse_token(move |token, _, _| {
-        for (index, name) in ["emit", "skip"].into_iter().enumerate() {
-            let is_named = matches!(&token, Token::Identifier(found) if found.as_str() == name);
-            seen[index].fetch_or(just_named[index].swap(is_named, Relaxed) && token == Token::LeftParen, Relaxed);
-        }
+        let names = |name| matches!(&token, Token::Identifier(it) | Token::StringConstant(it) if it.as_str() == name);
+        let [emits, skips] = &*seen;
+        emits.fetch_or(follows_emit.swap(names("emit"), Relaxed) && token == Token::LeftParen, Relaxed);
+        // Any mention counts, as a row that was skipped unawares would later be missing from a target.
+        skips.fetch_or(names("skip"), Relaxed);
         let Token::FloatConstant(literal) = token else { return token };
         match numbers::exact(&literal.1) {
             Some(number) => Token::DecimalConstant((number, literal.1).into()),

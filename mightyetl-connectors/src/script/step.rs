@@ -290,7 +290,7 @@ fn run_row(program: &Program, row: Row<'_>, bytes: &mut usize) -> Result<Vec<Mad
         Ok(())
     })?;
     let mut rows = emitted.take();
-    if completed && !program.emits {
+    if completed && !program.emits && rows.is_empty() {
         rows.extend(scope.remove::<Dynamic>("row").map(Dynamic::flatten));
     }
     let made = rows.iter().map(|made: &Dynamic| {

@@ -163,6 +163,7 @@ async fn several_rows_of_one_are_matched_by_their_own_key() {
         (update(), ScriptStep::new("row.id += 1"), "changes a row's key"),
         (update(), ScriptStep::new("row.totl = 1"), "does not declare"),
         (update(), ScriptStep::new("row.total /= 3"), "cannot hold exactly"),
+        (changes(&orders(), &[(Op::Update, &["1", "1.00", UNSENT])]), ScriptStep::new("if false { skip() }"), "FULL"),
         (delete, step().key(["id", "body"]), "REPLICA IDENTITY FULL"),
         (changes(&orders(), &[(Op::Update, &["1", "1.00", UNSENT])]), ScriptStep::new("row.body += 1"), "lacks"),
     ] {
