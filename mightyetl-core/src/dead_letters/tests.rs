@@ -329,7 +329,7 @@ async fn the_file_is_private_has_one_writer_and_survives_a_torn_line() {
     fs::write(job.file(), format!("{whole}oops\n")).unwrap();
     assert!(job.pipeline(true).retry().await.unwrap_err().cause().starts_with("letter 2 in"));
 
-    let mut running = LetterFile::new(&job.file());
+    let mut running = LetterFile::new(job.file());
     running.open(&Context::new("job")).await.unwrap();
     assert!(job.pipeline(true).retry().await.unwrap_err().cause().contains("another instance"));
 }
