@@ -70,8 +70,12 @@ async fn what_can_be_read_in_two_ways_is_refused_and_an_option_decides() {
         ("first,last\nAl,B,x\nCy,D,y\n", &["ambiguous", "`header_line`"]),
         ("1,Zoë\n2,Al\n", &["ambiguous", "`columns`"]),
         ("price\n1,5\n2,5\n", &["ambiguous"]),
+        ("Report,,By Al\nid,name,amount\n1,a,5\n", &["ambiguous", "line 2"]),
+        ("Account,ABC\nCurrency,EUR\n\ndate,amount\n2024-05-01,5\n", &["ambiguous", "line 4"]),
+        ("People\n\nname\nAl\n", &["ambiguous", "line 3"]),
+        ("2024-05-01T10:00:00Z,in,Al\n2024-05-01T11:00:00Z,out,Al\n", &["ambiguous", "`columns`"]),
         // Neither row above the one that does not fit is a title.
-        ("name\nAl\nSmith, Jo\nBo\nCy\n", &["2 fields", "line 3"]),
+        ("name\nAl\nSmith, Jo\nBo\nCy\n", &["ambiguous", "line 3"]),
         ("name,\nAl,\nBo,x\nCy,5\n", &["ambiguous", "line 3"]),
         (",n\nAl,none\nBo,5\n", &["ambiguous", "line 2"]),
     ] {
