@@ -22,16 +22,16 @@
 #[cfg(feature = "server")]
 pub mod server;
 
+#[cfg(feature = "file")]
+pub use mightyetl_connectors::file::{self, FileSource, FileStep, FileTarget};
 #[cfg(feature = "http")]
 pub use mightyetl_connectors::http::{self, HttpSource, HttpTarget};
+#[cfg(feature = "script")]
+pub use mightyetl_connectors::script::{self, ScriptSource, ScriptStep, ScriptTarget};
 #[cfg(feature = "sql")]
 pub use mightyetl_connectors::sql::{self, SqlSource, SqlStep};
 #[cfg(feature = "sqlite")]
 pub use mightyetl_connectors::sqlite::{self, SqliteTarget};
-#[cfg(feature = "file")]
-pub use mightyetl_connectors::file::{self, FileSource, FileStep, FileTarget};
-#[cfg(feature = "script")]
-pub use mightyetl_connectors::script::{self, ScriptSource, ScriptStep, ScriptTarget};
 pub use mightyetl_core::*;
 #[cfg(feature = "kafka")]
 pub use mightyetl_kafka::{self as kafka, KafkaLetters, KafkaTarget};

@@ -10,7 +10,9 @@ use tokio::sync::watch;
 use crate::dead_letters::{Ledger, Nowhere};
 use crate::engine::{Engine, Outlet};
 use crate::proof::{self, Cutover, Verification};
-use crate::{Context, DeadLetters, Retried, Error, Handle, Limits, LogStatus, Result, Resume, Source, Target, Transform};
+use crate::{
+    Context, DeadLetters, Error, Handle, Limits, LogStatus, Result, Resume, Retried, Source, Target, Transform,
+};
 
 /// How a run ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -242,7 +244,8 @@ impl Pipeline {
     fn into_engine(mut self, stop: watch::Sender<bool>) -> Result<Engine> {
         self.validate()?;
         let limits = &mut self.context.limits;
-        limits.batch_rows = self.transforms.iter().filter_map(|step| step.batch_rows()).fold(limits.batch_rows, usize::min);
+        limits.batch_rows =
+            self.transforms.iter().filter_map(|step| step.batch_rows()).fold(limits.batch_rows, usize::min);
         let letters = self.dead_letters.map(|letters| match self.context.is_preview {
             true => DeadLetters { store: Box::new(Nowhere), ..letters },
             false => letters,

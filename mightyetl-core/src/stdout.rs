@@ -79,6 +79,10 @@ impl Target for Stdout {
         Ok(Durable::now())
     }
 
+    fn guards_rows(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &str {
         "stdout"
     }

@@ -117,13 +117,7 @@ impl Output {
 
     /// Starts a change with its own [`Transaction::overlaps_copy`].
     #[inline]
-    pub fn draft<'o>(
-        &'o mut self,
-        cause: Change<'_>,
-        op: Op,
-        table: &'o Arc<Table>,
-        overlaps: bool,
-    ) -> Draft<'o> {
+    pub fn draft<'o>(&'o mut self, cause: Change<'_>, op: Op, table: &'o Arc<Table>, overlaps: bool) -> Draft<'o> {
         let mut transaction = Cow::Borrowed(cause.transaction());
         if transaction.overlaps_copy != overlaps {
             transaction.to_mut().overlaps_copy = overlaps;

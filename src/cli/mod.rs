@@ -101,7 +101,8 @@ enum Command {
     },
 }
 
-const AFTER_HELP: &str = "Exit status: 0 done, 1 failed or differences found, 2 bad usage or descriptor, 3 done with rejected records.
+const AFTER_HELP: &str =
+    "Exit status: 0 done, 1 failed or differences found, 2 bad usage or descriptor, 3 done with rejected records.
 Logs go to standard error. MIGHTYETL_LOG sets their level: off, error, warn, info, debug or trace.";
 
 #[derive(Args)]

@@ -44,6 +44,20 @@ fn a_run_again_replaces_the_rows_of_the_first() {
 }
 
 #[test]
+fn a_run_again_that_adds_keeps_the_rows_of_the_first() {
+    for (existing_rows, code, expected) in [("upsert", 0, "(1) (2)"), ("append", 1, "(1)")] {
+        let db = Postgres::shared().database();
+        db.execute("CREATE TABLE t (id int PRIMARY KEY)");
+        let job = job("path: t.csv", &into(&db, &format!("existing_rows: {existing_rows}")));
+        for (contents, code) in [("id\n1\n", 0), ("id\n2\n", code)] {
+            fs::write(job.folder().join("t.csv"), contents).unwrap();
+            job.run("run --again").expect_code(code);
+        }
+        assert_eq!(rows(&db), expected);
+    }
+}
+
+#[test]
 fn a_missing_key_gets_the_default_and_null_does_not() {
     let db = Postgres::shared().database();
     db.execute("CREATE TABLE t (id int, n int DEFAULT 7, zip text)");

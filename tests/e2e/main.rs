@@ -5,10 +5,10 @@ mod consumer;
 #[cfg(feature = "full")]
 mod dead_letters;
 mod debezium;
-#[cfg(feature = "full")]
-mod ease;
 #[cfg(all(feature = "file", feature = "http", feature = "script", feature = "sql"))]
 mod declarative;
+#[cfg(feature = "full")]
+mod ease;
 mod exactly_once;
 #[cfg(feature = "file")]
 mod files;

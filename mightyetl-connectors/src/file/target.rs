@@ -157,6 +157,10 @@ impl Target for FileTarget {
         self.with_writer(move |writer, _| writer.commit(&at)).await.map(|()| Durable::now())
     }
 
+    fn guards_rows(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &str {
         "file"
     }

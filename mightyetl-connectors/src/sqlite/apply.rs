@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use mightyetl_core::{Cell, Change, Error, Op, Result, Row};
+use mightyetl_core::{Cell, Change, Error, JsonRows, Op, Result, Row, Type};
 use rusqlite::types::ValueRef;
 use rusqlite::{CachedStatement, Connection};
 
@@ -50,12 +50,13 @@ impl<'a> Applier<'a> {
 
     /// `overlaps` says that the table may already reflect the change, or lack its row.
     pub(super) fn apply(&mut self, change: Change<'_>, overlaps: bool) -> Result<()> {
+        let upserts = (overlaps || self.upserts) && !change.transaction().may_be_stale;
         let found = match (change.op(), change.before(), change.after()) {
             (Op::Delete, Some(old), _) => self.run(Verb::Delete, None, Some(old))?,
             (Op::Update, old, Some(new)) if overlaps && !self.plan.key.is_empty() => self.converge(old, new)?,
             (Op::Update, None, _) if self.plan.key.is_empty() => return Err(unidentified()),
             (Op::Update, old, Some(new)) => self.run(Verb::Update, Some(new), old.or(Some(new)))?,
-            (_, _, Some(new)) if (overlaps || self.upserts) && self.has_key(new) => self.upsert(new)?,
+            (_, _, Some(new)) if upserts && self.has_key(new) => self.upsert(new)?,
             (_, _, new) => self.run(Verb::Insert, new, None)?,
         };
         self.missing += u64::from(!found && !overlaps);
@@ -110,7 +111,10 @@ impl<'a> Applier<'a> {
         let compared = old.iter().flat_map(|row| shape.compared.iter().map(|&index| (index, row.cell(index))));
         for (place, (index, cell)) in written.chain(compared).enumerate() {
             let column = &self.plan.table.columns[index];
-            let value = match cell.value() {
+            // A column of JSON records whose values differ in type holds its strings in quotes.
+            let mixed = column.ty == Type::Json && column.declared_type.is_empty();
+            let text = cell.value().map(|text| if mixed { JsonRows::unquoted(text) } else { text.into() });
+            let value = match text.as_deref() {
                 Some(text) => stored(&column.ty, self.plan.columns[index].affinity, text, &mut self.bytes)
                     .map_err(|error| error.in_column(&column.name))?,
                 None => ValueRef::Null,

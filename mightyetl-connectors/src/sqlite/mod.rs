@@ -110,6 +110,10 @@ impl Target for SqliteTarget {
         Ok(Durable::after(self.writer()?.call(move |writer| writer.commit(&at))))
     }
 
+    fn guards_rows(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &str {
         "sqlite"
     }

@@ -181,11 +181,16 @@ impl Writer {
     fn truncate(&mut self, change: Change<'_>) -> Result<()> {
         let id = self.prepare(change.table())?;
         // Nobody emptied the source's table, so this is no leave to remove someone else's rows.
-        let is_shared = change.transaction().id.is_none() && !self.tables[&id].record.loaded;
+        let Open { plan, record, .. } = &self.tables[&id];
+        // A job that adds to a table is run again to add more, so its own earlier rows count too.
+        let adds =
+            self.pipeline.catalog().finite && matches!(self.existing_rows, ExistingRows::Append | ExistingRows::Upsert);
+        let has_rows = || self.db.prepare(&format!("SELECT 1 FROM {}", ident(&plan.name)))?.exists([]);
+        let is_shared = change.transaction().id.is_none() && (!record.loaded || adds && has_rows().map_err(failure)?);
         match self.existing_rows {
             ExistingRows::Refuse if is_shared => Err(ExistingRows::refusal()),
-            ExistingRows::Append if is_shared => Err(ExistingRows::append_starts_over()),
-            ExistingRows::Upsert if is_shared => Ok(()),
+            ExistingRows::Upsert if is_shared && !plan.key.is_empty() => Ok(()),
+            ExistingRows::Append | ExistingRows::Upsert if is_shared => Err(ExistingRows::append_starts_over()),
             _ => self.empty(&id),
         }
     }

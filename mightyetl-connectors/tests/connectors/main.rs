@@ -1,10 +1,10 @@
 //! The connectors, against real files and servers.
 
-#[cfg(feature = "http")]
-mod http;
-#[cfg(all(feature = "sql", feature = "sqlite"))]
-mod sql;
 #[cfg(feature = "file")]
 mod file;
+#[cfg(feature = "http")]
+mod http;
 #[cfg(feature = "script")]
 mod script;
+#[cfg(all(feature = "sql", feature = "sqlite"))]
+mod sql;

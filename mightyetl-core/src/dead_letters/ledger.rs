@@ -225,7 +225,9 @@ impl Book {
     ) -> Result<()> {
         let id = letter.id.clone();
         if trace.retried.is_empty() {
-            let reason = || format!("{by} at {}: {}", letter.at, error.cause());
+            // A step may mask the key, which the letter itself has in any case.
+            let at = if letter.at.starts_with("key ") { &id } else { &letter.at };
+            let reason = || format!("{by} at {at}: {}", error.cause());
             self.share.count(trace.read_before + order.1 / 2 + 1, u64::from(crc32fast::hash(id.as_bytes())), reason)?;
         }
         if !self.letters.contains_key(&id) {

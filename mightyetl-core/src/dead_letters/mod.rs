@@ -23,6 +23,7 @@ pub use self::file::LetterFile;
 pub(crate) use self::ledger::Ledger;
 pub(crate) use self::letter::{Letter, Order, State};
 pub use self::order::Sequel;
+pub(crate) use self::order::same_key_columns;
 pub(crate) use self::trace::{Rejected, Trace, Unparsed, blame, keys};
 use crate::{Context, Error, Result};
 

@@ -104,6 +104,18 @@ impl Ledger {
                 book.reject(target, trace, rejected.origin, verdict)?;
             }
         }
+        // The steps drop the delete of a row that they rejected, and a retry must not bring that row back.
+        for record in source.iter().filter(|record| record.op() == Op::Delete && is_new(record.offset())) {
+            let (origin, keys) = (record.entry.origin, keys(record, book.catalog.finite));
+            let open = &book.watch(target).open;
+            let waits = trace.outputs[origin as usize] == 0
+                && trace.rejected.binary_search_by_key(&origin, |rejected| rejected.origin).is_err()
+                && keys.iter().filter_map(|key| open.get(key)?.first()).any(|first| first.0 < trace.order(origin));
+            if waits {
+                let verdict = Verdict { by: "the pipeline", error: &Error::record(WAITS), part: None, upsert: true };
+                book.reject(target, trace, origin, verdict)?;
+            }
+        }
         let mut screened = None::<Batch>;
         if !book.watch(target).open.is_empty() {
             let sequels = batch.iter().map(|change| book.follow(target, trace, change, false));
@@ -164,6 +176,8 @@ impl Ledger {
     }
 }
 
+const WAITS: &str = "it waits for an earlier change of its row, which was rejected";
+
 impl Book {
     fn emptied(&mut self, target: &str, table: &TableName, order: Order) {
         self.watch(target).emptied.insert(table.clone(), order);
@@ -191,7 +205,8 @@ impl Book {
         let is_whole = record.after().is_none_or(|row| row.cells().all(|cell| cell != Cell::Unchanged));
         // An update that was written blindly may have found no row.
         let lands = !written || change.op() != Op::Update || change.transaction().overlaps_copy;
-        if is_whole && lands && keys.len() == 1 && earlier.clone().all(|id| self.letters[id].can_be_superseded()) {
+        let replaces = is_whole && lands && keys.len() == 1 && same_key_columns(record, change);
+        if replaces && earlier.clone().all(|id| self.letters[id].can_be_superseded()) {
             for id in earlier.cloned().collect::<Vec<_>>() {
                 self.settle(&id, target, State::Superseded, trace.number);
             }
@@ -199,12 +214,20 @@ impl Book {
             self.watch(target).upserted = (record.op() != Op::Read).then_some(order);
             return Ok(if record.op() == Op::Read { Sequel::Write } else { Sequel::Upsert });
         }
-        let error = Error::record("it waits for an earlier change of its row, which was rejected");
+        let error = Error::record(WAITS);
         let upsert = written || change.transaction().overlaps_copy;
         self.reject(target, trace, origin, Verdict { by: "the pipeline", error: &error, part: Some(change), upsert })?;
         *self.watch(target).refused.entry(trace.number).or_default() += u64::from(!written);
         Ok(Sequel::Withhold)
     }
+}
+
+/// Whether the targets know the row by the columns that the source does, whatever the steps have named them.
+pub(crate) fn same_key_columns(record: Change<'_>, change: Change<'_>) -> bool {
+    let (from, to) = (record.table(), change.table());
+    let mut pairs = from.key.iter().zip(&to.key).map(|(&old, &new)| (&from.columns[old], &to.columns[new]));
+    from.key.len() == to.key.len()
+        && pairs.all(|(old, new)| old.name == new.name || old.id.is_some() && old.id == new.id)
 }
 
 fn trace_of(change: Change<'_>) -> Result<&Trace> {

@@ -347,3 +347,18 @@ async fn starting_again_replaces_the_letters() {
     job.pipeline(true).again().run().await.unwrap();
     assert!(job.letters().is_empty());
 }
+
+#[tokio::test]
+async fn a_delete_that_the_steps_drop_waits_behind_its_rows_letter() {
+    let job = Job::new(true, "+1,bad | -1,~");
+    job.pipeline(false).transform(filter(|change| Ok(change.op() != Op::Delete))).run().await.unwrap();
+    assert_eq!((job.retry(true).await, got(&job.all)), ((2, 0, 0), "bad delete".into()));
+}
+
+#[tokio::test]
+async fn under_another_key_a_later_change_supersedes_nothing() {
+    let job = Job::new(true, "+1,a | =1,a,1,bad | =1,bad,1,c");
+    let rekeyed = |mended| job.pipeline(mended).transform(steps::Key::new(["v"]));
+    rekeyed(false).run().await.unwrap();
+    assert_eq!((got(&job.all), job.letters().len()), ("a".into(), 2));
+}

@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::{Engine, Outlet, steps};
-use crate::dead_letters::{Ledger, Letter, State, keys};
+use crate::dead_letters::{Ledger, Letter, State, keys, same_key_columns};
 use crate::{
     Batch, Catalog, Change, Checkpoint, Context, Error, Op, Phase, Result, Resume, Retried, Table, Transaction,
 };
@@ -99,7 +99,7 @@ impl Engine {
         let mut left = Vec::new();
         ledger.each(|letter| {
             all.remove(&letter.id);
-            left.extend(why_left(letter, &hints));
+            left.extend(why_left(letter, &hints, self.transforms.iter().any(|step| step.fusion().masks_key())));
         });
         left.sort_by_key(|(order, _)| *order);
         retried.left = left.into_iter().map(|(_, error)| error).collect();
@@ -158,7 +158,7 @@ impl Engine {
             let watched = !letter.keys.is_empty()
                 && letter.targets[target].order.0 > at.letters.unwatched
                 && letter.keys == keys(record, letter.source.finite)
-                && (!letter.source.finite || same_key(record, change));
+                && if letter.source.finite { same_key(record, change) } else { same_key_columns(record, change) };
             change.op().is_row() && !watched && !letter.overwrite
         };
         let mut stays = vec![false; letters.len()];
@@ -203,7 +203,7 @@ fn same_key(record: Change<'_>, change: Change<'_>) -> bool {
     record.after().zip(change.after()).is_some_and(|(record, change)| record.key().eq(change.key()))
 }
 
-fn why_left(letter: &Letter, hints: &Hints) -> Option<((u64, u64), Error)> {
+fn why_left(letter: &Letter, hints: &Hints, hides_key: bool) -> Option<((u64, u64), Error)> {
     let fate = letter.targets.values().find(|fate| fate.state == State::Waiting)?;
     let error = hints.get(&letter.id).cloned().unwrap_or_else(|| {
         let error = Error::record(&fate.reason).context(&fate.by);
@@ -211,8 +211,6 @@ fn why_left(letter: &Letter, hints: &Hints) -> Option<((u64, u64), Error)> {
     });
     let lacking = letter.targets.iter().filter(|(_, fate)| fate.state == State::Waiting);
     let lacking: Vec<_> = lacking.map(|(target, _)| target.as_str()).collect();
-    Some((
-        fate.order,
-        error.context(format!("not in {}", lacking.join(", "))).in_table(letter.table_name()).at(&letter.at),
-    ))
+    let at = if hides_key { &letter.id } else { &letter.at };
+    Some((fate.order, error.context(format!("not in {}", lacking.join(", "))).in_table(letter.table_name()).at(at)))
 }

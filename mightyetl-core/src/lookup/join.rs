@@ -71,6 +71,16 @@ impl Join {
         }
         // The row's earlier version may have been dropped, so a target may not have it.
         let may_be_absent = self.options.no_match == NoMatch::Drop && matches!(op, Op::Update | Op::Delete);
+        // An update can then take the place of an insert only if it is whole and has a key.
+        for row in joined.iter().filter(|made| may_be_absent && made.op() == Op::Update).filter_map(Change::after) {
+            if let Some(at) = row.cells().position(|cell| cell == Cell::Unchanged) {
+                return Err(crate::steps::unsent(&table.columns[at].name));
+            }
+            if table.key.is_empty() {
+                return Err(Error::record("without a key, an update cannot be matched with a row that may be absent")
+                    .with_remedy("give the table a key, or set `lookup.no_match` to `keep`"));
+            }
+        }
         let overlaps = may_be_absent || change.transaction().overlaps_copy;
         for made in &joined {
             let mut draft = out.draft(change, made.op(), made.table(), overlaps);

@@ -261,11 +261,16 @@ impl<'a> Pass<'a> {
             (Some(true), true) => {}
             (None, true) => self.require_whole(task)?,
             (Some(false), true) => self.enter(task)?,
-            (Some(false), false) => (self.old.present, self.new.present) = (false, false),
+            // Otherwise a target may hold another version of the row, such as the last before a rejected one.
+            (Some(false), false) if !self.overlaps || task.key.is_empty() => {
+                (self.old.present, self.new.present) = (false, false)
+            }
             (_, false) => {
-                if !self.old.present {
-                    // Only the key is known to be as it was, and the rest is not for the targets to see.
-                    mem::swap(&mut self.old, &mut self.new);
+                // Only the key is known to be as a target has it, and the rest is not for the targets to see.
+                if !self.old.present || was_in == Some(false) {
+                    if !self.old.present {
+                        mem::swap(&mut self.old, &mut self.new);
+                    }
                     let others = self.old.slots.iter_mut().enumerate().filter(|(slot, _)| !task.key.contains(slot));
                     others.for_each(|(_, slot)| *slot = UNSENT);
                 }

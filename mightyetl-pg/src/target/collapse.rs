@@ -62,13 +62,13 @@ impl Action {
     pub(super) fn of<'a>(change: Change<'a>, plan: &Plan) -> (Self, Cells<'a>) {
         let row = Cells::Row(change.after().or(change.before()).expect("a change of a row has a row"));
         let overlaps = change.transaction().overlaps_copy;
-        let upserts = plan.upserts && !change.transaction().may_be_stale;
+        let upserts = (overlaps || plan.upserts) && !change.transaction().may_be_stale;
         let expected = !overlaps && !plan.cascaded;
         let action = match change.op() {
             Op::Delete => Self::Delete { expected },
             Op::Update if overlaps && row.has_key(plan) && row.unchanged(plan).is_empty() => Self::Upsert,
             Op::Update => Self::Update { expected },
-            _ if (overlaps || upserts) && row.has_key(plan) => Self::Upsert,
+            _ if upserts && row.has_key(plan) => Self::Upsert,
             _ => Self::Insert,
         };
         (action, row)

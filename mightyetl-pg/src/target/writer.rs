@@ -260,6 +260,10 @@ impl Writer {
         if self.tables.is_loaded(&plan.table.name) {
             return Ok(false);
         }
+        self.has_rows(plan).await
+    }
+
+    async fn has_rows(&self, plan: &Plan) -> Result<bool> {
         let has_rows = ask(&self.connection, &format!("SELECT EXISTS (SELECT FROM {})", plan.only)).await;
         has_rows.map_err(|error| error.in_table(&plan.name))
     }
@@ -293,10 +297,19 @@ impl Writer {
             self.prepare(change.table()).await?;
             let plan = self.plan(change.table()).await?;
             // Nobody emptied the source's table, so this is no leave to remove someone else's rows.
-            if starts_copy && self.existing_rows != ExistingRows::Replace && self.is_shared(&plan).await? {
+            let keeps = match self.existing_rows {
+                _ if !starts_copy => false,
+                ExistingRows::Replace => false,
+                // A job that adds to a table is run again to add more, so its own earlier rows count too.
+                ExistingRows::Append | ExistingRows::Upsert if self.pipeline.catalog().finite => {
+                    self.has_rows(&plan).await?
+                }
+                _ => self.is_shared(&plan).await?,
+            };
+            if keeps {
                 match self.existing_rows {
-                    ExistingRows::Upsert => continue,
-                    ExistingRows::Append => {
+                    ExistingRows::Upsert if !plan.key.is_empty() => continue,
+                    ExistingRows::Append | ExistingRows::Upsert => {
                         return Err(ExistingRows::append_starts_over().in_table(&plan.name));
                     }
                     _ => return Err(has_rows(&plan)),

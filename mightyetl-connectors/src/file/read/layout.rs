@@ -140,6 +140,16 @@ impl<'t> Reading<'t> {
                 return Err(either(row));
             }
         }
+        // A title may be as wide as its table, and a table may have one column.
+        let has_gap = first.filled() < first.named_width() && !first.fields[0].is_empty();
+        for (index, row) in self.rows.iter().enumerate().skip(1).take(MOST_TITLE_ROWS) {
+            let stands_apart = row.follows_blank || has_gap && index == 1;
+            let has_rows = self.rows.get(index + 1).is_some_and(|next| !next.follows_blank);
+            let heads_one_column = self.width == 1 && index == 1 && has_rows && !is_figure(row.fields[0]);
+            if stands_apart && (heads_one_column || row.has_only_names() && self.heads_figures(index)) {
+                return Err(either(row));
+            }
+        }
         let is_like_data = |(column, field): (usize, &&[u8])| is_figure(field) && self.is_of_figures(column, 1);
         if first.fields.iter().enumerate().any(is_like_data) {
             let remedy =
@@ -190,6 +200,7 @@ impl Row<'_> {
 
 /// Whether it looks like a number, a date or a time.
 fn is_figure(field: &[u8]) -> bool {
-    field.iter().any(u8::is_ascii_digit)
-        && field.iter().all(|byte| byte.is_ascii_digit() || b"+-.,/: %$".contains(byte))
+    matches!(field, [b'0'..=b'9', _, _, _, b'-', _, _, b'-', _, _, b'T', b'0'..=b'9', ..])
+        || field.iter().any(u8::is_ascii_digit)
+            && field.iter().all(|byte| byte.is_ascii_digit() || b"+-.,/: %$".contains(byte))
 }

@@ -83,6 +83,8 @@ impl Store {
         self.writer = latest + 1;
         lock.rewind().and_then(|()| write!(lock, "{:020}", self.writer)).writing(&self.hidden)?;
         self.publish(&mut ledger)?;
+        // The name of a stream's file that was taken away has to be claimed anew: another file may come to have it.
+        ledger.files.retain(|entry| entry.partial.is_some() || self.path(entry).exists());
         for entry in &mut ledger.files {
             self.restore(entry, trailer)?;
         }

@@ -234,9 +234,8 @@ impl Writer {
                 .with_remedy("list it in the target's `columns`, or write JSON Lines, and run with `--again`"));
         }
         // A stream cannot start over, so it goes on in a file with the new header.
-        let of_table = output.entry.table.clone();
-        let number = 1 + self.outputs.iter().filter(|output| output.entry.table == of_table).count();
-        let name = self.naming.sibling(number).name(&table.name.to_string());
+        let mut names = (2..).map(|number| self.naming.sibling(number).name(&table.name.to_string()));
+        let name = names.find(|name| self.outputs.iter().all(|it| it.entry.name != *name)).expect("numbers go on");
         tracing::warn!("{} has a new column, so its changes go on in {name}", table.name);
         self.add(name, &table.name)?;
         self.prepare(table)

@@ -192,3 +192,18 @@ proptest! {
         prop_assert_eq!(read.unwrap(), cells.iter().map(|[a, b]| format!("a={a}|b={b}")).collect::<Vec<_>>());
     }
 }
+
+#[tokio::test]
+async fn a_streams_file_that_is_put_back_is_not_emptied() {
+    let (folder, t) = (Folder::new(), table("t", &["id"]));
+    let run =
+        |changes| Pipeline::new("job", script(changes)).until_caught_up().to(FileTarget::new(folder.path("a.jsonl")));
+    let changes: [(_, _, &[&str]); 1] = [(Op::Insert, &t, &["1"])];
+    run(&changes).run().await.unwrap();
+    let written = folder.read("a.jsonl");
+    fs::remove_file(folder.path("a.jsonl")).unwrap();
+    run(&[]).again().run().await.unwrap();
+    folder.write("a.jsonl", &written);
+    assert_says(run(&changes).again().run().await, &["already exists"]);
+    assert_eq!(folder.read("a.jsonl"), written);
+}

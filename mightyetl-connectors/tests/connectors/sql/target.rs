@@ -171,3 +171,11 @@ async fn check_peek_and_remove_create_nothing_and_keep_the_rows() {
     assert!(target.peek(&job).await.unwrap().is_none());
     assert_eq!(pairs(&db), ["1 a"]);
 }
+
+#[tokio::test]
+async fn strings_among_values_of_other_types_lose_their_quotes() {
+    let (db, table) = (Db::sqlite(""), table(&[("id", Type::Int32), ("v", Type::Json)], &[0]));
+    let rows = batch(&table, false, &[(Op::Read, "1,\"A1\""), (Op::Read, "2,7")]);
+    load(&db, ExistingRows::Refuse, rows).await.unwrap();
+    assert_eq!(pairs(&db), ["1 A1", "2 7"]);
+}

@@ -57,6 +57,17 @@ fn a_row_that_was_rejected_can_be_corrected_or_deleted() {
 }
 
 #[test]
+fn a_filter_removes_the_version_from_before_a_rejected_one() {
+    let steps: [Box<dyn Transform>; 2] = [
+        Box::new(Validate::new().column("n", Condition::new().required())),
+        Box::new(step::<Filter>("columns: {a: {equals: in}}")),
+    ];
+    let cases =
+        [("update|1|~|out|1|2|out", "delete*|1|?|?"), ("delete|1|~|out", "delete*|1|?|?"), ("delete|1|2|out", "")];
+    expect(&*fused(steps), &table("id n a", &[0]), &cases);
+}
+
+#[test]
 fn no_step_merges_or_orphans_rows() {
     let keyed = table("id a", &[0]);
     let merging: [Box<dyn Transform>; 5] = [
