@@ -4,6 +4,8 @@
 pub mod file;
 #[cfg(feature = "http")]
 pub mod http;
+#[cfg(feature = "mysql")]
+pub mod mysql;
 #[cfg(feature = "script")]
 pub mod script;
 #[cfg(feature = "sql")]
