@@ -162,6 +162,31 @@ pub struct Transaction {
     /// Whether its rows are retried dead letters that may be older than the target's. A target that
     /// [guards rows](crate::Target::guards_rows) then rejects one whose key is taken, even if it would otherwise upsert.
     pub may_be_stale: bool,
+    /// Where a MySQL server logged it.
+    pub binlog: Option<Arc<Binlog>>,
+}
+
+/// Where a MySQL or MariaDB server logged a [`Transaction`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Binlog {
+    /// The server that it was first committed on, or 0 for a snapshot.
+    pub server_id: u32,
+    /// Its GTID, if it has one.
+    pub gtid: Option<String>,
+    /// The name of the binlog file.
+    pub file: String,
+}
+
+impl Binlog {
+    /// The [`Change::log_position`] of a row: where its event starts in the file, and then its index in the event.
+    pub fn position(event: u32, row: u32) -> u64 {
+        u64::from(event) << 32 | u64::from(row)
+    }
+
+    /// The two parts of a [position](Self::position).
+    pub fn event_and_row(position: u64) -> (u32, u32) {
+        ((position >> 32) as u32, position as u32)
+    }
 }
 
 /// One thing that happened in the source.

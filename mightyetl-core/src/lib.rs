@@ -42,7 +42,7 @@ pub mod config {
 pub use async_trait::async_trait;
 
 pub use batch::{Batch, Draft, Iter};
-pub use change::{Cell, Change, Op, Row, Transaction};
+pub use change::{Binlog, Cell, Change, Op, Row, Transaction};
 pub use checkpoint::{Checkpoint, Lane, Offset, Position, Resume};
 pub use context::{Context, Limits};
 pub use dead_letters::{DeadLetters, LetterFile, LetterStore, Retried, Sequel};
