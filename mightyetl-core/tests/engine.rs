@@ -312,3 +312,14 @@ async fn a_name_that_could_leave_the_state_folder_is_refused() {
     let error = Pipeline::new("../p", Log::to(1)).to(Recorder::default()).run().await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Config);
 }
+
+#[tokio::test]
+async fn a_truncate_is_not_counted_as_a_record() {
+    let mut first = Batch::new("log");
+    first.start(Op::Truncate, &table(), 1.into()).finish().unwrap();
+    let pipeline = Pipeline::new("p", Script(vec![first, batch(2..=4)])).transform(filter(|_| Ok(true)));
+    let handle = pipeline.to(Recorder::default()).spawn();
+    handle.caught_up().await.unwrap();
+    let status = handle.status();
+    assert_eq!((status.rows_read, status.rows_added, status.rows_written["recorder"]), (3, 0, 3));
+}

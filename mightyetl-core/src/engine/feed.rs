@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use super::{Counts, steps};
-use crate::{Batch, Context, Error, Phase, Result, Resume, Status, Transform};
+use crate::{Batch, Context, Error, Phase, Result, Resume, Transform};
 
 /// What a target's writer takes from its queue.
 #[derive(Clone)]
@@ -85,7 +85,7 @@ impl Feed {
             Item::Batch(Arc::new((batch, permit)))
         });
         if rows > 0 {
-            self.context.report(leave_start);
+            self.leave_start();
         }
         Ok(())
     }
@@ -104,7 +104,7 @@ impl Feed {
 
     /// Says that all that the source held when the run began has been sent.
     pub fn caught_up(&self) {
-        self.context.report(leave_start);
+        self.leave_start();
         let barrier = self.barrier();
         self.barriers.send_modify(|barriers| _ = barriers.caught_up.get_or_insert(barrier));
     }
@@ -120,6 +120,15 @@ impl Feed {
     /// What the targets hold durably, as it changes. A source acknowledges no more than this.
     pub fn durable(&self) -> watch::Receiver<Resume> {
         self.durable.subscribe()
+    }
+
+    /// Gives a phase to a source that delivers without having reported one.
+    fn leave_start(&self) {
+        self.context.report(|status| {
+            if status.phase == Phase::Starting {
+                status.phase = if self.context.catalog.finite { Phase::Copying } else { Phase::Streaming };
+            }
+        });
     }
 
     fn barrier(&self) -> u64 {
@@ -147,17 +156,10 @@ impl Feed {
     }
 }
 
-/// A source that delivers without having reported a phase is streaming.
-fn leave_start(status: &mut Status) {
-    if status.phase == Phase::Starting {
-        status.phase = Phase::Streaming;
-    }
-}
-
 fn ended() -> Error {
     Error::transient("the pipeline no longer takes batches")
 }
 
 pub(super) fn count_rows(batch: &Batch) -> u64 {
-    batch.entries.iter().filter(|entry| !entry.op.is_notice()).count() as u64
+    batch.entries.iter().filter(|entry| entry.op.is_record()).count() as u64
 }

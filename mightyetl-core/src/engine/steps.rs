@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::dead_letters::{Rejected, Trace, blame};
-use crate::{Batch, Context, Offset, Result, Status, Transform, transform};
+use crate::{Batch, Context, Offset, Op, Result, Status, Transform, transform};
 
 /// A batch before and after the steps.
 pub(super) struct Passed {
@@ -84,7 +84,7 @@ impl Passed {
         let unparsed = source.unparsed.iter().filter(|unparsed| Some(unparsed.offset) > counted).count() as u64;
         let by_steps = self.rejected.iter().filter(|rejected| rejected.origin as usize >= first).count() as u64;
         let mut tally = Tally { read: unparsed, rejected: unparsed + by_steps, ..Tally::default() };
-        for (index, entry) in source.entries.iter().enumerate().skip(first) {
+        for (index, entry) in source.entries.iter().enumerate().skip(first).filter(|(_, it)| it.op != Op::Truncate) {
             let is_row = u32::from(!entry.op.is_notice());
             let outputs = self.outputs.get(index).copied().unwrap_or(is_row);
             tally.read += u64::from(is_row);
