@@ -66,8 +66,13 @@ pub fn at(offset: u64) -> Checkpoint {
     checkpoint
 }
 
+/// Tries again after a transient error, as the engine does: a broker that was paused takes a while to lead again.
 pub async fn open(target: &mut KafkaTarget, name: &str) -> Checkpoint {
-    let Holds::Checkpoint(held) = target.open(&Context::new(name)).await.unwrap() else { panic!("no checkpoint") };
+    let opened = match target.open(&Context::new(name)).await {
+        Err(error) if error.is_transient() => target.open(&Context::new(name)).await,
+        opened => opened,
+    };
+    let Holds::Checkpoint(held) = opened.unwrap() else { panic!("no checkpoint") };
     held
 }
 
