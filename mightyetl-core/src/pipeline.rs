@@ -187,7 +187,8 @@ impl Pipeline {
     /// Compares each target that can be read back with the source, while writes and the pipeline go on.
     ///
     /// Lag is never taken for a difference. To tell the two apart it may need the pipeline to be running, in this
-    /// process or another. It fails for a pipeline with steps.
+    /// process or another. The source's rows are compared as the steps leave them, so it fails for a pipeline with a
+    /// step that is not [pure](Transform::is_pure).
     pub async fn verify(&self) -> Result<Verification> {
         self.validate()?;
         proof::verify(&self.context, self.source.as_ref(), &self.transforms, &self.outlets, false).await

@@ -32,6 +32,12 @@ pub trait Transform: Send + Sync + 'static {
         None
     }
 
+    /// Whether what it makes of a row depends on nothing but that row's values, and making it has no effect. Only then
+    /// can the pipeline be [verified](crate::Pipeline::verify), which takes each row through it again.
+    fn is_pure(&self) -> bool {
+        false
+    }
+
     /// Names it, beside its number, when it rejects a record.
     fn name(&self) -> &str {
         ""
@@ -128,6 +134,15 @@ impl Output {
         let mut draft = self.batch.start(op, table, cause.offset()).at(cause.log_position());
         draft.origin = cause.entry.origin;
         draft
+    }
+}
+
+/// `step 3 (cast)`, for the step at a `place` within the one that follows those `before`.
+pub(crate) fn label(before: &[Arc<dyn Transform>], place: usize, name: &str) -> String {
+    let number = before.iter().map(|earlier| earlier.fusion().count()).sum::<usize>() + place + 1;
+    match name {
+        "" => format!("step {number}"),
+        name => format!("step {number} ({name})"),
     }
 }
 

@@ -13,6 +13,11 @@ pub async fn verify(pipeline: &Pipeline, repair: bool, console: &Console) -> Res
     match tables.iter().map(TableReport::unrepaired).sum() {
         _ if verification.passed() => Ok(()),
         0 => Err(Error::fatal("not every table could be verified")),
+        rows if tables.iter().any(|table| table.rejected > 0) => {
+            Err(Error::fatal(format!("rows that differ: {}", HumanCount(rows))).with_remedy(
+                "correct or filter the rejected rows, and mend the rest with `mightyetl verify FILE --repair`",
+            ))
+        }
         rows if repair => Err(Error::fatal(format!("rows that still differ: {}", HumanCount(rows)))),
         rows => Err(Error::fatal(format!("rows that differ: {}", HumanCount(rows)))
             .with_remedy("mend them with `mightyetl verify FILE --repair`")),
@@ -51,6 +56,7 @@ fn summary(table: &TableReport) -> String {
         (table.missing, "missing"),
         (table.extra, "extra"),
         (table.different, "different"),
+        (table.rejected, "of them rejected"),
         (table.repaired, "repaired"),
         (table.unsettled, "unsettled"),
     ];
@@ -71,7 +77,16 @@ fn describe(table: &TableReport, difference: &Difference) -> String {
     // A key is the user's text, which must not steer the terminal or pass for another line.
     let escaped = |c: char| if c.is_control() { c.escape_default().collect() } else { String::from(c) };
     let key: String = difference.key.join(", ").chars().map(escaped).collect();
-    let row = if table.key.is_empty() { key } else { format!("({}) = ({key})", table.key.join(", ")) };
+    let row = match (&*difference.key, &*table.key) {
+        ([], _) => "a row".into(),
+        (_, []) => key,
+        (_, columns) => format!("({}) = ({key})", columns.join(", ")),
+    };
     let times = if difference.rows > 1 { format!(", {} times", HumanCount(difference.rows)) } else { String::new() };
-    format!("{:<9}  {row}{times}{}", difference.kind, if difference.repaired { ", repaired" } else { "" })
+    let fate = match &difference.rejected {
+        Some(error) => format!(", rejected: {error}"),
+        None if difference.repaired => ", repaired".into(),
+        None => String::new(),
+    };
+    format!("{:<9}  {row}{times}{fate}", difference.kind)
 }

@@ -47,11 +47,7 @@ pub(super) async fn pass(
         let (output, refusals) = transform::run(step.as_ref(), input, stops && is_all_new).await?;
         for (origin, error) in refusals {
             let (place, name) = error.step().unwrap_or((0, step.name()));
-            let number = steps[..index].iter().map(|earlier| earlier.fusion().count()).sum::<usize>() + place + 1;
-            let by = match name {
-                "" => format!("step {number}"),
-                name => format!("step {number} ({name})"),
-            };
+            let by = transform::label(&steps[..index], place, name);
             let record = source.get(origin);
             // No row would be right without a truncate or a definition.
             if (stops || !record.op().is_record()) && Some(record.offset()) > held {

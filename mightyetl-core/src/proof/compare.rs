@@ -1,116 +1,193 @@
 //! Narrows a table down to suspects: from ranges of its key, through buckets of a range, to single rows.
 //!
-//! The ends are read at slightly different moments and the target lags, so a suspect proves nothing yet.
+//! A row's bucket comes of its id, so the ends need no common order. A range is read once for the buckets' checksums,
+//! and once more if some differ. The ends are read at slightly different moments and the target lags, so a suspect
+//! proves nothing yet.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use futures_util::future::try_join;
 
+use super::forms::is_exact_number;
 use super::lag::Lag;
-use super::{Checksum, Key, KeyRange, Selection, SourceRows, TableReport, TargetProof, TargetRows, Terms};
-use crate::{Result, Table};
+use super::piles::{self, Piles};
+use super::route::{Route, Terms};
+use super::sink::{Checksum, Seen, Visit, Way};
+use super::{Difference, Key, Mismatch, Rows, Selection, Sink, SourceRows, TableReport, TargetProof, TargetRows};
+use crate::value::{self, Extended};
+use crate::{Result, Table, Transform};
 
-const BUCKET_ROWS: u64 = 32;
-const MOST_BUCKETS: u64 = 1 << 16;
-/// About how many rows' keys are held at once.
-const MOST_KEYS: usize = 20_000;
+const BUCKETS: usize = 1 << 16;
+/// How many suspects are judged at once.
+const MOST_SUSPECTS: usize = 20_000;
 
 /// Keys that may differ, by id.
-pub(super) type Suspects = BTreeMap<i64, Key>;
+pub(super) type Suspects = BTreeMap<u64, Key>;
 
 /// One table in the source and in one target.
 pub(super) struct Comparison<'a> {
     pub(super) lag: &'a Lag<'a>,
-    pub(super) table: &'a [Arc<Table>],
+    pub(super) route: &'a Route,
+    steps: &'a [Arc<dyn Transform>],
     pub(super) source: Box<dyn SourceRows + 'a>,
     pub(super) target: Box<dyn TargetRows + 'a>,
     pub(super) terms: Terms,
     pub(super) repair: bool,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum End {
+    Source,
+    Target,
+}
+
 impl<'a> Comparison<'a> {
     pub(super) async fn run(
         lag: &'a Lag<'a>,
         target: &'a dyn TargetProof,
-        table: &'a Arc<Table>,
+        route: &'a Route,
+        steps: &'a [Arc<dyn Transform>],
         repair: bool,
     ) -> TableReport {
-        tracing::info!("comparing {} in {}", table.name, lag.outlet.name);
-        let mut report = TableReport::new(&lag.outlet.name, table);
-        let compared = async { Self::open(lag, target, table, repair).await?.scan(&mut report).await }.await;
-        report.problem = compared.err();
+        tracing::info!("comparing {} in {}", route.source.name, lag.outlet.name);
+        let mut report = TableReport::new(&lag.outlet.name, route);
+        let compared = async {
+            let tables = slice::from_ref(&route.source);
+            lag.reached(tables).await?;
+            let source = lag.source.rows(&route.source).await?;
+            let target = match target.rows(&route.result).await {
+                Ok(rows) => rows,
+                // A column that was just added may be on its way.
+                Err(error) => {
+                    lag.catch_up(tables).await.map_err(|_| error)?;
+                    target.rows(&route.result).await?
+                }
+            };
+            let terms = Terms::between(route, &source.layout(), &target.layout());
+            Self { lag, route, steps, source, target, terms, repair }.scan(&mut report).await
+        };
+        report.problem = compared.await.err();
         report
     }
 
-    async fn open(lag: &'a Lag<'a>, target: &'a dyn TargetProof, table: &'a Arc<Table>, repair: bool) -> Result<Self> {
-        let tables = slice::from_ref(table);
-        lag.reached(tables).await?;
-        let source = lag.source.rows(table).await?;
-        let target = match target.rows(table).await {
-            Ok(rows) => rows,
-            // A column that was just added may be on its way.
-            Err(error) => {
-                lag.catch_up(tables).await.map_err(|_| error)?;
-                target.rows(table).await?
-            }
+    /// The source's table, as the lag is asked about it.
+    pub(super) fn tables(&self) -> &[Arc<Table>] {
+        slice::from_ref(&self.route.source)
+    }
+
+    /// The columns in which an end has the key, if the steps leave it alone.
+    pub(super) fn key_columns(&self, end: End) -> Vec<usize> {
+        match end {
+            End::Source => self.route.key_origins().unwrap_or_default(),
+            End::Target => self.route.result.key.clone(),
+        }
+    }
+
+    pub(super) async fn read(&self, end: End, selection: Selection<'_>, visit: Visit<'_>) -> Result<()> {
+        let (rows, steps): (&dyn Rows, _) = match end {
+            End::Source => (self.source.as_ref(), Some(self.steps)),
+            End::Target => (self.target.as_ref(), None),
         };
-        let terms = Terms::between(&source.layout(), &target.layout());
-        Ok(Self { lag, table: tables, source, target, terms, repair })
+        let mut sink = Sink::new(Way { route: self.route, forms: &self.terms.forms, steps }, visit);
+        rows.read(selection, &mut sink).await?;
+        sink.flush().await
+    }
+
+    async fn read_range(&self, end: End, [after, last]: [Option<&str>; 2], visit: Visit<'_>) -> Result<()> {
+        let selection = match after.or(last) {
+            Some(_) => Selection::Range { column: self.key_columns(end)[0], after, last },
+            None => Selection::All,
+        };
+        self.read(end, selection, visit).await
+    }
+
+    async fn bounds(&self) -> Result<Vec<String>> {
+        if !self.terms.by_range {
+            return Ok(Vec::new());
+        }
+        let column = self.key_columns(End::Source)[0];
+        let mut bounds = self.source.split(column).await?;
+        bounds.dedup();
+        if is_exact_number(&self.route.source.columns[column].ty) {
+            bounds.retain(|bound| matches!(value::decimal(bound), Ok(Some(Extended::Finite(_)))));
+        }
+        Ok(bounds)
     }
 
     async fn scan(&self, report: &mut TableReport) -> Result<()> {
-        let bounds = if self.terms.by_range { self.source.split().await? } else { Vec::new() };
-        let bound = |index: usize| bounds.get(index).map(Vec::as_slice);
+        let bounds = self.bounds().await?;
+        let bound = |index: usize| bounds.get(index).map(String::as_str);
         let mut suspects = Suspects::new();
         for index in 0..=bounds.len() {
-            let range = KeyRange { after: index.checked_sub(1).and_then(bound), last: bound(index) };
-            let (rows, unequal) = self.unequal_buckets(range, 1).await?;
-            report.rows += rows;
-            let Some(&(_, rows)) = unequal.first() else { continue };
-
-            let count = (rows / BUCKET_ROWS).clamp(1, MOST_BUCKETS) as u32;
-            let mut unequal = self.unequal_buckets(range, count).await?.1.into_iter().peekable();
+            let range = [index.checked_sub(1).and_then(bound), bound(index)];
+            let mut unequal = self.unequal_buckets(range, report).await?.into_iter().peekable();
             while unequal.peek().is_some() {
-                let (mut buckets, mut rows) = (Vec::new(), 0);
-                while let Some((bucket, more)) = unequal.next_if(|_| rows < MOST_KEYS as u64) {
-                    buckets.push(bucket);
+                let (mut chosen, mut rows) = (vec![false; BUCKETS], 0);
+                while let Some((bucket, more)) = unequal.next_if(|_| rows < piles::MOST_ROWS) {
+                    chosen[bucket] = true;
                     rows += more;
                 }
-                suspects.extend(self.unequal_rows(Selection::Buckets(range, &buckets, count)).await?);
-                if suspects.len() >= MOST_KEYS {
-                    self.judge(std::mem::take(&mut suspects), report).await?;
+                for pile in self.pile_up(range, &chosen, rows).await?.unequal()? {
+                    for (id, key) in pile? {
+                        suspects.insert(id, key);
+                        if suspects.len() >= MOST_SUSPECTS {
+                            self.judge(std::mem::take(&mut suspects), report).await?;
+                        }
+                    }
                 }
             }
         }
         self.judge(suspects, report).await
     }
 
-    /// The source's rows in a range, and each bucket that differs, with its rows at the end that has more.
-    async fn unequal_buckets(&self, range: KeyRange<'_>, count: u32) -> Result<(u64, Vec<(u32, u64)>)> {
-        let terms = &self.terms;
-        let (source, target) =
-            try_join(self.source.checksums(terms, range, count), self.target.checksums(terms, range, count)).await?;
-        let buckets: BTreeSet<_> = source.keys().chain(target.keys()).collect();
-        let unequal = buckets.into_iter().filter_map(|bucket| {
-            let [source, target]: [Checksum; 2] =
-                [&source, &target].map(|sums| sums.get(bucket).copied().unwrap_or_default());
-            (source != target).then_some((*bucket, source.rows.max(target.rows)))
-        });
-        Ok((source.values().map(|checksum| checksum.rows).sum(), unequal.collect()))
+    /// Each bucket that differs, with its rows at the end that has more. It counts the source's rows, and reports the
+    /// rejected ones at once: no waiting would bring them to the target.
+    async fn unequal_buckets(&self, range: [Option<&str>; 2], report: &mut TableReport) -> Result<Vec<(usize, u64)>> {
+        let [mut source, mut target] = [(); 2].map(|()| vec![Checksum::default(); BUCKETS]);
+        let mut in_source = |seen: Seen<'_>| {
+            report.rows += 1;
+            match seen {
+                Seen::Row(row) => source[bucket(row.id)].add(row.hash),
+                Seen::Rejected(known, error) => {
+                    let (key, kind) = (known.map(|(_, key)| key).unwrap_or_default(), Mismatch::Missing);
+                    report.add(Difference { key, kind, rows: 1, repaired: false, rejected: Some(error) });
+                }
+            }
+        };
+        let mut in_target = |seen: Seen<'_>| {
+            if let Seen::Row(row) = seen {
+                target[bucket(row.id)].add(row.hash);
+            }
+        };
+        try_join(
+            self.read_range(End::Source, range, &mut in_source),
+            self.read_range(End::Target, range, &mut in_target),
+        )
+        .await?;
+        let unequal = source.iter().zip(&target).enumerate().filter(|(_, (source, target))| source != target);
+        Ok(unequal.map(|(bucket, (source, target))| (bucket, source.rows.max(target.rows))).collect())
     }
 
-    async fn unequal_rows(&self, selection: Selection<'_>) -> Result<Suspects> {
-        let (source, mut target) =
-            try_join(self.source.digests(&self.terms, selection), self.target.digests(&self.terms, selection)).await?;
-        let mut suspects = Suspects::new();
-        for (id, digest) in source {
-            if target.remove(&id).is_none_or(|held| held.checksum != digest.checksum) {
-                suspects.insert(id, digest.key);
+    async fn pile_up(&self, range: [Option<&str>; 2], chosen: &[bool], rows: u64) -> Result<Piles> {
+        let piles = Mutex::new(Piles::new(rows));
+        let add = |end: End, seen: Seen<'_>| match seen {
+            Seen::Row(row) if chosen[bucket(row.id)] => {
+                piles.lock().unwrap_or_else(PoisonError::into_inner).add(end as usize, &row);
             }
-        }
-        suspects.extend(target.into_iter().map(|(id, digest)| (id, digest.key)));
-        Ok(suspects)
+            _ => {}
+        };
+        try_join(
+            self.read_range(End::Source, range, &mut |seen| add(End::Source, seen)),
+            self.read_range(End::Target, range, &mut |seen| add(End::Target, seen)),
+        )
+        .await?;
+        Ok(piles.into_inner().unwrap_or_else(PoisonError::into_inner))
     }
+}
+
+#[inline]
+fn bucket(id: u64) -> usize {
+    id as usize % BUCKETS
 }

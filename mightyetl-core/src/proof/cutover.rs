@@ -58,8 +58,10 @@ pub(crate) async fn cutover(mut engine: Engine) -> Result<Cutover> {
         let unproven = verification.tables.iter().filter(|table| !table.passed() || table.unsettled > 0);
         cutover.obstacles.extend(unproven.map(|table| {
             let error = table.problem.clone().unwrap_or_else(|| {
-                Error::fatal(format!("{} is not equal to the source", table.target))
-                    .with_remedy("mend it with `mightyetl verify FILE --repair`, while the pipeline runs")
+                Error::fatal(format!("{} is not equal to the source", table.target)).with_remedy(match table.rejected {
+                    0 => "mend it with `mightyetl verify FILE --repair`, while the pipeline runs",
+                    _ => "correct or filter the rejected rows, and mend it with `mightyetl verify FILE --repair`",
+                })
             });
             error.in_table(&table.table)
         }));
@@ -119,11 +121,14 @@ async fn drain(ends: &Ends<'_>, position: Offset) -> Result<()> {
 /// Numbering comes second, as completing a table may be what gives a column its sequence.
 async fn prepare(ends: &Ends<'_>, quiet: &Activities, cutover: &mut Cutover) -> Result<()> {
     for (outlet, target) in &ends.readable {
-        let mut steps = target.complete(ends.tables()).await?;
-        for table in ends.tables() {
-            let Some(activity) = quiet.get(&table.name) else { continue };
+        let tables: Vec<_> = ends.routes.iter().map(|route| route.result.clone()).collect();
+        let mut steps = target.complete(&tables).await?;
+        for route in &ends.routes {
+            let (table, Some(activity)) = (&route.result, quiet.get(&route.source.name)) else { continue };
             for (column, &next) in &activity.next_numbers {
-                steps.push(match async { target.rows(table).await?.number_from(column, next).await }.await {
+                let Some(index) = route.numbered(column) else { continue };
+                let column = &table.columns[index].name;
+                steps.push(match async { target.rows(table).await?.number_from(index, next).await }.await {
                     Ok(next) => Ok(format!("{}.{column} goes on at {next}", table.name)),
                     Err(error) => Err(error.in_table(&table.name).in_column(column)),
                 });

@@ -52,19 +52,24 @@ impl<'a> Lag<'a> {
         })
     }
 
-    /// Waits until the target has every change that the source has committed by now.
-    pub(super) async fn catch_up(&self, tables: &[Arc<Table>]) -> Result<()> {
-        let goal = match self.quiet_from {
-            Some(position) => position,
-            None => self.source.position().await?,
-        };
+    /// A position past every change that the source has committed by now.
+    pub(super) async fn goal(&self) -> Result<Offset> {
+        match self.quiet_from {
+            Some(position) => Ok(position),
+            None => self.source.position().await,
+        }
+    }
+
+    /// Waits until the target has reached the present [`goal`](Self::goal), and returns that.
+    pub(super) async fn catch_up(&self, tables: &[Arc<Table>]) -> Result<Offset> {
+        let goal = self.goal().await?;
         // Between two attempts a pipeline is not active, for as long as it backs off.
         let absence = self.context.limits.max_backoff + Duration::from_secs(1);
         let (mut last, mut moved, mut seen) = (Offset::default(), Instant::now(), Instant::now());
         loop {
             let reached = self.reached(tables).await?;
             if reached >= goal {
-                return Ok(());
+                return Ok(goal);
             }
             if let Some(error) = self.given_up.get() {
                 return Err(error.clone());

@@ -4,20 +4,25 @@
 mod compare;
 mod cutover;
 mod ends;
+mod forms;
 mod lag;
+mod piles;
 mod report;
+mod route;
 mod settle;
+mod sink;
 
 use std::sync::Arc;
 
 use self::compare::Comparison;
 pub(crate) use self::cutover::cutover;
 pub use self::ends::{
-    Activity, Checksum, Digest, Fix, Form, Key, KeyRange, Layout, Rows, Selection, SourceProof, SourceRows,
-    TargetProof, TargetRows, Terms,
+    Activity, Copies, Fix, Key, Layout, Rows, Selection, SourceProof, SourceRows, Storage, TargetProof, TargetRows,
 };
 use self::lag::Lag;
 pub use self::report::{Cutover, Difference, Mismatch, TableReport, Verification};
+use self::route::Route;
+pub use self::sink::Sink;
 use crate::engine::Outlet;
 use crate::{Context, Error, Offset, Result, Source, Table, Transform};
 
@@ -25,6 +30,8 @@ use crate::{Context, Error, Offset, Result, Source, Table, Transform};
 struct Ends<'p> {
     context: &'p Context,
     source: Box<dyn SourceProof>,
+    steps: &'p [Arc<dyn Transform>],
+    routes: Vec<Route>,
     readable: Vec<(&'p Outlet, Box<dyn TargetProof>)>,
     unreadable: Vec<&'p Outlet>,
 }
@@ -47,17 +54,18 @@ impl<'p> Ends<'p> {
     async fn connect(
         context: &'p Context,
         source: &dyn Source,
-        steps: &[Arc<dyn Transform>],
+        steps: &'p [Arc<dyn Transform>],
         outlets: Vec<&'p Outlet>,
     ) -> Result<Self> {
-        if !steps.is_empty() {
-            return Err(Error::fatal("a pipeline with steps cannot be verified, as its targets are meant to differ")
-                .with_remedy("leave out rows and columns with the source's `filter` and `columns`, which can be"));
-        }
+        route::require_pure(steps)?;
         let source = connect_source(context, source).await?;
-        let mut ends = Self { context, source, readable: Vec::new(), unreadable: Vec::new() };
+        let mut informed = context.clone();
+        informed.catalog = Arc::new(source.catalog().clone());
+        informed.reshape(steps).into_iter().next().map_or(Ok(()), Err)?;
+        let routes = source.catalog().tables.iter().map(|table| Route::of(table, steps)).collect::<Result<_>>()?;
+        let mut ends = Self { context, source, steps, routes, readable: Vec::new(), unreadable: Vec::new() };
         for outlet in outlets {
-            match outlet.target.proof(context).await? {
+            match outlet.target.proof(&informed).await? {
                 Some(target) => ends.readable.push((outlet, target)),
                 None => ends.unreadable.push(outlet),
             }
@@ -91,15 +99,15 @@ impl<'p> Ends<'p> {
             let lag = self.lag(outlet, quiet_from);
             lag.reached(&[]).await?;
             let mut reports = Vec::new();
-            for table in self.tables() {
-                reports.push(Comparison::run(&lag, target.as_ref(), table, repair).await);
+            for route in &self.routes {
+                reports.push(Comparison::run(&lag, target.as_ref(), route, self.steps, repair).await);
             }
             // A foreign key refuses a repair until the table at its other end is mended.
             let mut mended_more = reports.iter().any(|report| report.repaired > 0);
             while std::mem::take(&mut mended_more) {
-                for (report, table) in reports.iter_mut().zip(self.tables()) {
+                for (report, route) in reports.iter_mut().zip(&self.routes) {
                     if report.problem.is_some() && report.unrepaired() > 0 {
-                        let again = Comparison::run(&lag, target.as_ref(), table, repair).await;
+                        let again = Comparison::run(&lag, target.as_ref(), route, self.steps, repair).await;
                         if again.problem.is_none() {
                             report.replace_unrepaired(again);
                             mended_more = true;

@@ -3,7 +3,8 @@
 use std::fmt;
 
 use super::Key;
-use crate::{Error, Table, TableName};
+use super::route::Route;
+use crate::{Error, TableName};
 
 const MOST_LISTED: usize = 100;
 
@@ -33,9 +34,9 @@ pub struct TableReport {
     pub target: String,
     /// The table's name in the source.
     pub table: TableName,
-    /// The columns of its key, if it has one.
+    /// The columns of its key as the steps leave it, if it has one.
     pub key: Vec<String>,
-    /// The rows that were read in the source.
+    /// The source's rows, less those that the steps filter.
     pub rows: u64,
     /// Rows found in the source alone.
     pub missing: u64,
@@ -43,7 +44,9 @@ pub struct TableReport {
     pub extra: u64,
     /// Rows found in both, with other values.
     pub different: u64,
-    /// How many of all those were mended and then found equal.
+    /// How many of all those the source, a step or the target is known to reject.
+    pub rejected: u64,
+    /// How many were mended and then found equal.
     pub repaired: u64,
     /// Rows that changed during every attempt to compare them. Nothing is known of them.
     pub unsettled: u64,
@@ -65,15 +68,17 @@ impl TableReport {
         self.missing + self.extra + self.different - self.repaired
     }
 
-    pub(super) fn new(target: &str, table: &Table) -> Self {
+    pub(super) fn new(target: &str, route: &Route) -> Self {
+        let table = &route.result;
         Self {
             target: target.to_owned(),
-            table: table.name.clone(),
+            table: route.source.name.clone(),
             key: table.key.iter().map(|&index| table.columns[index].name.clone()).collect(),
             rows: 0,
             missing: 0,
             extra: 0,
             different: 0,
+            rejected: 0,
             repaired: 0,
             unsettled: 0,
             differences: Vec::new(),
@@ -98,6 +103,9 @@ impl TableReport {
             Mismatch::Extra => &mut self.extra,
             Mismatch::Different => &mut self.different,
         } += difference.rows;
+        if difference.rejected.is_some() {
+            self.rejected += difference.rows;
+        }
         if difference.repaired {
             self.repaired += difference.rows;
             self.repaired_by_kind[difference.kind as usize] += difference.rows;
@@ -112,7 +120,8 @@ impl TableReport {
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Difference {
-    /// The text of each key column. For a table without a key, one text: the start of the row.
+    /// The text of each key column. For a table without a key, one text: the start of the row. Empty for a
+    /// rejected row, unless it has a key that the steps leave alone.
     pub key: Key,
     /// How it differs.
     pub kind: Mismatch,
@@ -120,6 +129,8 @@ pub struct Difference {
     pub rows: u64,
     /// Whether it was mended and then found equal.
     pub repaired: bool,
+    /// Why the row cannot reach the target, if that is known.
+    pub rejected: Option<Error>,
 }
 
 impl fmt::Debug for Difference {

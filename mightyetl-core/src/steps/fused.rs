@@ -202,6 +202,10 @@ impl Transform for Fused {
         Ok(Some(self.plan(table)?.result(table).clone()))
     }
 
+    fn is_pure(&self) -> bool {
+        true
+    }
+
     fn fusion(&self) -> Fusion<'_> {
         Fusion::Fused(self)
     }
@@ -227,6 +231,12 @@ impl Fusion<'_> {
     pub(super) fn origin(&self, table: &str) -> Option<String> {
         let Self::Fused(fused) = self else { return None };
         fused.state().origins.iter().find(|(result, _)| result.to_string() == table).map(|(_, it)| it.to_string())
+    }
+
+    /// The [slot](super::plan) of each column that it makes of a table, if those are known.
+    pub(crate) fn slots(&self, table: &Arc<Table>) -> Result<Vec<usize>> {
+        let Self::Fused(fused) = self else { return Ok(Vec::new()) };
+        Ok(fused.plan(table)?.outputs.clone())
     }
 
     /// Whether it has masked a table's key, which errors then must not show.

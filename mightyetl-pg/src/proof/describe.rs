@@ -1,12 +1,13 @@
 //! How one database stores a table's columns, which in a target need not be as the source does.
 
-use mightyetl_core::proof::Form;
-use mightyetl_core::{Result, Table, TableName};
+use mightyetl_core::{Result, Table, TableName, Type};
 use serde::Deserialize;
 use tokio_postgres::Client;
 
 use super::lacks;
+use crate::source::types::Types;
 use crate::sql::{ident, literal, select};
+use crate::target::schema::spelling;
 
 #[derive(Deserialize)]
 pub(super) struct Stored {
@@ -16,14 +17,19 @@ pub(super) struct Stored {
     pub(super) partitioned: bool,
     /// One for each of the source table's columns, in their order.
     pub(super) fields: Vec<Field>,
+    /// The type of each field.
+    #[serde(skip)]
+    pub(super) types: Vec<Type>,
+    money_scale: u8,
 }
 
 #[derive(Clone, Deserialize)]
 pub(super) struct Field {
     pub(super) name: String,
-    pub(super) declared_type: String,
+    type_oid: u32,
+    modifier: i32,
     /// The built-in type under any domains and arrays, or empty.
-    base_type: String,
+    pub(super) base_type: String,
     is_array: bool,
     /// The type to read a key's text as, if the built-in operators compare it. It has no length that could cut one.
     pub(super) lookup_type: Option<String>,
@@ -36,12 +42,11 @@ pub(super) struct Field {
 }
 
 pub(super) async fn stored(client: &Client, name: &TableName, table: &Table) -> Result<Stored> {
-    // The decimal places of money depend on the session, so they count as part of the type.
     let query = format!(
         "SELECT c.oid::int8, format('%I.%I', n.nspname, c.relname) AS name, c.relkind = 'p' AS partitioned,
+            scale(1::money::numeric) AS money_scale,
             ARRAY(SELECT json_build_object('name', a.attname, 'nullable', NOT a.attnotnull,
-                    'declared_type', concat_ws(' ', format_type(a.atttypid, a.atttypmod), format_type(b.oid, b.modifier),
-                        CASE WHEN b.oid = 'money'::regtype THEN scale(1::money::numeric) END),
+                    'type_oid', a.atttypid::int8, 'modifier', a.atttypmod,
                     'base_type', CASE WHEN b.built_in THEN b.typname ELSE '' END, 'is_array', b.is_array,
                     'lookup_type', CASE WHEN b.is_array OR b.typname = 'money' THEN NULL
                         WHEN b.oid IN ('int2'::regtype, 'int4'::regtype) THEN 'bigint'
@@ -72,36 +77,34 @@ pub(super) async fn stored(client: &Client, name: &TableName, table: &Table) -> 
     );
     let mut stored = select::<Stored>(client, &query).await?.pop().ok_or_else(|| lacks(format!("table {name}")))?;
     let fields = table.columns.iter().map(|column| {
-        let found = stored.fields.iter().find(|field| field.name == column.name).cloned();
+        let spelt = spelling(&column.name, table, stored.fields.iter().map(|field| &*field.name))?;
+        let found = stored.fields.iter().find(|field| field.name == spelt).cloned();
         found.ok_or_else(|| lacks(format!("column {} in {name}", column.name)))
     });
     stored.fields = fields.collect::<Result<_>>()?;
+    let types =
+        Types::load(client, stored.fields.iter().map(|it| it.type_oid).collect::<Vec<_>>(), stored.money_scale).await?;
+    stored.types = stored.fields.iter().map(|field| types.resolve(field.type_oid, field.modifier)).collect();
     Ok(stored)
 }
 
 impl Field {
-    pub(super) fn form(&self) -> Form {
-        match self.base_type.as_str() {
-            "int2" | "int4" | "int8" | "numeric" | "float4" | "float8" | "money" => Form::Number,
-            "bpchar" => Form::Padded,
-            "date" | "timestamp" | "timestamptz" => Form::Instant,
-            "json" | "jsonb" => Form::Json,
-            _ => Form::Exact,
-        }
+    /// The column in a select list.
+    pub(super) fn value(&self) -> String {
+        self.plain(format!("t.{}", ident(&self.name)))
     }
 
-    /// The column's value. No form rounds or cuts, so none hides a difference that a wider type can hold.
-    pub(super) fn in_form(&self, form: Form) -> String {
-        let (value, array) = (self.plain(format!("t.{}", ident(&self.name))), self.brackets());
-        match form {
-            Form::Exact => value,
-            Form::Number => format!(
-                "regexp_replace(CASE WHEN {value}::text LIKE '%Infinity%' THEN {value}::text \
-                    ELSE {value}::text::numeric{array}::text END, '(\\.\\d*[1-9])0+\\M|\\.0+\\M', '\\1', 'g')"
-            ),
-            Form::Padded => format!("{value}::text::bpchar{array}::text{array}"),
-            Form::Instant => format!("{value}::timestamptz{array}"),
-            Form::Json => format!("{value}::jsonb{array}"),
+    /// Whether a key of the other end can be read as the lookup type.
+    pub(super) fn can_hold(&self, text: &str) -> bool {
+        let is_uuid = |(place, byte): (usize, u8)| match place {
+            8 | 13 | 18 | 23 => byte == b'-',
+            _ => byte.is_ascii_hexdigit(),
+        };
+        match self.lookup_type.as_deref() {
+            Some("bigint") => text.parse::<i64>().is_ok(),
+            Some("uuid") => text.len() == 36 && text.bytes().enumerate().all(is_uuid),
+            _ if !self.labels.is_empty() => self.labels.iter().any(|label| label == text),
+            _ => !text.contains('\0'),
         }
     }
 
@@ -111,7 +114,8 @@ impl Field {
     }
 
     pub(super) fn is_number(&self) -> bool {
-        self.form() == Form::Number && !self.is_array
+        matches!(&*self.base_type, "int2" | "int4" | "int8" | "numeric" | "float4" | "float8" | "money")
+            && !self.is_array
     }
 
     /// Money is a plain decimal, whatever the locale.

@@ -1,24 +1,21 @@
-//! A table's rows as checksums, computed in the server. The source and the target share all of it.
+//! Reads a table's rows out for a comparison. The source and the target share all of it.
 
 mod describe;
 mod numbering;
 mod source;
 mod target;
 
-use std::collections::{BTreeMap, HashMap};
+use std::pin::pin;
 
-use mightyetl_core::proof::{Checksum, Digest, Form, Key, KeyRange, Layout, Rows, Selection, Terms};
+use futures_util::TryStreamExt;
+use mightyetl_core::proof::{Key, Layout, Rows, Selection, Sink, Storage};
 use mightyetl_core::{Error, Result, Table, TableName, async_trait};
-use serde::Deserialize;
-use tokio_postgres::Client;
+use tokio_postgres::{Client, SimpleQueryMessage};
 
-use self::describe::{Field, Stored};
+use self::describe::Stored;
 pub(crate) use self::target::Replica;
-use crate::ranges;
-use crate::sql::{ident, literal, select};
-
-/// How many characters name a row that has no key.
-const ROW_LABEL: usize = 200;
+use crate::error::from_sql;
+use crate::sql::{ident, literal};
 
 /// The rows that one database has of a source's table.
 pub(crate) struct PgRows<'a> {
@@ -26,20 +23,13 @@ pub(crate) struct PgRows<'a> {
     table: &'a Table,
     stored: Stored,
     filter: &'a str,
+    is_target: bool,
 }
 
 impl<'a> PgRows<'a> {
     /// The columns of `table` in the table `name`, for the rows that meet `filter`.
     pub(crate) async fn open(client: &'a Client, name: &TableName, table: &'a Table, filter: &'a str) -> Result<Self> {
-        Ok(Self { client, table, stored: describe::stored(client, name, table).await?, filter })
-    }
-
-    fn key(&self) -> impl Iterator<Item = &Field> {
-        self.table.key.iter().map(|&index| &self.stored.fields[index])
-    }
-
-    fn key_list(&self) -> String {
-        list(self.key().map(|field| ident(&field.name)))
+        Ok(Self { client, table, stored: describe::stored(client, name, table).await?, filter, is_target: false })
     }
 
     /// The table in a FROM clause, less any children by inheritance.
@@ -52,134 +42,80 @@ impl<'a> PgRows<'a> {
         format!("FROM {} t WHERE ({}\n){conditions}", self.from(), self.filter)
     }
 
-    fn values(&self, terms: &Terms, columns: impl IntoIterator<Item = usize>) -> impl Iterator<Item = String> {
-        columns.into_iter().map(|index| self.stored.fields[index].in_form(terms.forms[index]))
+    fn in_range(&self, column: usize, after: Option<&str>, last: Option<&str>) -> String {
+        let field = &self.stored.fields[column];
+        let bounds = [(">", after), ("<=", last)].into_iter().filter_map(|(comparison, bound)| {
+            let bound = bound?;
+            let ty = if field.can_hold(bound) { field.lookup_type.as_deref()? } else { "numeric" };
+            Some(format!(" AND t.{} {comparison} {}::{ty}", ident(&field.name), literal(bound)))
+        });
+        bounds.collect()
     }
 
-    /// A record's text tells NULL from the empty string, and one cell from the next.
-    fn row_text(&self, terms: &Terms) -> String {
-        format!("ROW({})::text", list(self.values(terms, 0..self.table.columns.len())))
-    }
-
-    fn id(&self, terms: &Terms) -> String {
-        match self.table.key.is_empty() {
-            true => hash(&self.row_text(terms)),
-            false => hash(&format!("ROW({})::text", list(self.values(terms, self.table.key.iter().copied())))),
-        }
-    }
-
-    fn bucket(&self, terms: &Terms, count: u32) -> String {
-        format!("({} & {}) % {count}", self.id(terms), i64::MAX)
-    }
-
-    fn in_range(&self, range: KeyRange<'_>) -> String {
-        let types: Vec<_> = self.key().filter_map(|field| field.lookup_type.as_deref()).collect();
-        ranges::conditions(&self.key_list(), &types, range.after, range.last)
-    }
-
-    /// The id decides, as the server may take keys for equal that are not the same. The key lets it use an index.
-    fn among(&self, terms: &Terms, keys: &[(i64, &Key)]) -> String {
-        let ids = list(keys.iter().map(|(id, _)| id.to_string()));
-        let by_id = format!(" AND {} IN (SELECT unnest('{{{ids}}}'::int8[]))", self.id(terms));
-        if !terms.by_key {
-            return by_id;
-        }
-        let columns = self.key().enumerate().map(|(place, field)| {
-            let texts = list(keys.iter().map(|(_, key)| literal(&key[place])));
+    fn among(&self, columns: &[usize], keys: &[&Key]) -> String {
+        let fields = || columns.iter().map(|&column| &self.stored.fields[column]);
+        let possible = |key: &&&Key| fields().zip(key.iter()).all(|(field, text)| field.can_hold(text));
+        let keys: Vec<_> = keys.iter().filter(possible).collect();
+        let values = fields().enumerate().map(|(place, field)| {
+            let texts = list(keys.iter().map(|key| literal(&key[place])));
             format!("unnest(ARRAY[{texts}]::text[])::{}", field.lookup_type.as_deref().unwrap_or("text"))
         });
-        format!(" AND ({}) IN (SELECT {}){by_id}", self.key_list(), list(columns))
+        format!(
+            " AND ({}) IN (SELECT {})",
+            list(fields().map(|field| format!("t.{}", ident(&field.name)))),
+            list(values)
+        )
     }
 }
 
 #[async_trait]
 impl Rows for PgRows<'_> {
     fn layout(&self) -> Layout {
-        // A condition on the key would pass over a row that has NULL in it.
-        let key_types = self.key().map(|field| {
-            let ty = field.lookup_type.as_ref().filter(|_| !field.nullable)?;
-            Some(format!("{ty} {:?}", field.labels))
+        let columns = self.stored.fields.iter().zip(&self.stored.types).map(|(field, ty)| Storage {
+            ty: ty.clone(),
+            rewrites: matches!(&*field.base_type, "bpchar" | "jsonb"),
+            // A condition on the key would pass over a row that has NULL in it.
+            searchable: field.lookup_type.is_some() && !field.nullable,
+            order: field.leads_index.then(|| format!("{:?}", (&field.lookup_type, &field.labels, &field.collation))),
         });
-        let is_indexed = self.key().next().is_some_and(|first| first.leads_index);
-        Layout {
-            columns: self.stored.fields.iter().map(|field| (field.declared_type.clone(), field.form())).collect(),
-            key_types: key_types.collect::<Option<Vec<_>>>().filter(|types| !types.is_empty()).map(list),
-            key_order: is_indexed.then(|| list(self.key().map(|field| field.collation.clone().unwrap_or_default()))),
-        }
+        Layout { columns: columns.collect(), has_versions: true }
     }
 
-    async fn checksums(&self, terms: &Terms, range: KeyRange<'_>, buckets: u32) -> Result<BTreeMap<u32, Checksum>> {
-        #[derive(Deserialize)]
-        struct Bucket {
-            bucket: u32,
-            rows: u64,
-            sum: i128,
-        }
-        let (bucket, grouping) =
-            if buckets > 1 { (self.bucket(terms, buckets), " GROUP BY 1") } else { ("0".into(), "") };
-        let query = format!(
-            "SELECT {bucket} AS bucket, count(*) AS rows, coalesce(sum({}), 0) AS sum {}{grouping}",
-            hash(&self.row_text(terms)),
-            self.clauses(&self.in_range(range))
-        );
-        let found = select::<Bucket>(self.client, &query).await?.into_iter().filter(|found| found.rows > 0);
-        Ok(found.map(|Bucket { bucket, rows, sum }| (bucket, Checksum { rows, sum })).collect())
-    }
-
-    async fn digests(&self, terms: &Terms, selection: Selection<'_>) -> Result<HashMap<i64, Digest>> {
-        #[derive(Deserialize)]
-        struct Group {
-            id: i64,
-            key: Key,
-            rows: u64,
-            sum: i128,
-            version: i128,
-            cells: Vec<Option<String>>,
-        }
+    async fn read(&self, selection: Selection<'_>, out: &mut Sink<'_>) -> Result<()> {
         let conditions = match selection {
-            Selection::Buckets(range, buckets, count) => {
-                let (bucket, wanted) = (self.bucket(terms, count), list(buckets.iter().map(u32::to_string)));
-                format!("{} AND {bucket} IN (SELECT unnest('{{{wanted}}}'::int8[]))", self.in_range(range))
+            Selection::Range { column, after, last } => self.in_range(column, after, last),
+            Selection::Suspects { columns, keys: Some(keys) } => self.among(columns, keys),
+            Selection::All | Selection::Suspects { .. } => String::new(),
+        };
+        let (width, is_suspect) = (self.stored.fields.len(), matches!(selection, Selection::Suspects { .. }));
+        let mut values: Vec<_> = self.stored.fields.iter().map(|field| field.value()).collect();
+        if is_suspect {
+            values.push(VERSION.into());
+            // A source's role may have no right to these columns.
+            values.extend(self.is_target.then(|| "format('tableoid = %s AND ctid = %L', tableoid, ctid)".into()));
+        }
+        let query = format!("SELECT {} {}", list(values), self.clauses(&conditions));
+        let mut messages = pin!(self.client.simple_query_raw(&query).await.map_err(from_sql)?);
+        while let Some(message) = messages.try_next().await.map_err(from_sql)? {
+            let SimpleQueryMessage::Row(row) = message else { continue };
+            let cell = |index: usize| row.try_get(index).map_err(from_sql);
+            let version = if is_suspect { cell(width)?.and_then(|text| text.parse().ok()) } else { None };
+            let mut draft = out.start(version.unwrap_or(0));
+            for index in 0..width {
+                draft.push(cell(index)?.into());
             }
-            Selection::Keys(keys) | Selection::Values(keys) => self.among(terms, keys),
-        };
-        let key = match self.table.key.is_empty() {
-            true => format!("left({}, {ROW_LABEL})", self.row_text(terms)),
-            false => list(self.values(terms, self.table.key.iter().copied()).map(|value| printed(&value))),
-        };
-        // IS NULL would also hold for a composite value whose fields are all NULL.
-        let cells = self.stored.fields.iter().filter(|_| matches!(selection, Selection::Values(_))).map(|field| {
-            let value = field.in_form(Form::Exact);
-            format!("CASE WHEN num_nulls({value}) = 0 THEN {} END", printed(&value))
-        });
-        let query = format!(
-            "SELECT {} AS id, min(ARRAY[{key}] COLLATE \"C\") AS key, count(*) AS rows, sum({}) AS sum,
-                sum({VERSION}) AS version, min(ARRAY[{}]::text[] COLLATE \"C\") AS cells {} GROUP BY 1",
-            self.id(terms),
-            hash(&self.row_text(terms)),
-            list(cells),
-            self.clauses(&conditions)
-        );
-        let groups = select::<Group>(self.client, &query).await?.into_iter();
-        let digest = |Group { id, key, rows, sum, version, cells }| {
-            (id, Digest { key, checksum: Checksum { rows, sum }, version, values: cells })
-        };
-        Ok(groups.map(digest).collect())
+            draft.finish()?;
+            if is_suspect && self.is_target {
+                out.place(cell(width + 1)?.unwrap_or_default());
+            }
+            out.pass().await?;
+        }
+        Ok(())
     }
 }
 
 /// The transaction that wrote a row. Vacuuming and freezing leave it as it is.
 const VERSION: &str = "t.xmin::text::int8";
-
-/// The same in every version, encoding and byte order, which the server's own hash functions are not.
-fn hash(text: &str) -> String {
-    format!("('x' || encode(substr(sha256(convert_to({text}, 'UTF8')), 1, 8), 'hex'))::bit(64)::int8")
-}
-
-/// A value as its type prints it, which is not always what a cast to text gives.
-fn printed(value: &str) -> String {
-    format!("(concat({value}) COLLATE \"C\")")
-}
 
 fn list(items: impl IntoIterator<Item = String>) -> String {
     items.into_iter().collect::<Vec<_>>().join(", ")

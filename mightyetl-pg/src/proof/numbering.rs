@@ -41,7 +41,7 @@ impl PgRows<'_> {
             self.stored.oid
         );
         let mut sequences: Vec<Sequence> = select(self.client, &query).await?;
-        sequences.retain(|sequence| self.table.column(&sequence.column).is_some());
+        sequences.retain(|sequence| self.stored.fields.iter().any(|field| field.name == sequence.column));
         Ok(sequences)
     }
 

@@ -1,12 +1,12 @@
 //! What only a source's table is asked.
 
-use mightyetl_core::proof::{Activity, Key, SourceRows};
+use mightyetl_core::proof::{Activity, SourceRows};
 use mightyetl_core::{Result, async_trait};
 use serde::Deserialize;
 
 use super::{PgRows, VERSION};
 use crate::ranges;
-use crate::sql::select_one;
+use crate::sql::{ident, select_one};
 
 /// Small ranges are read at nearly the same moment at both ends, and are quick to read again.
 const LEAST_RANGE_PAGES: u64 = 512;
@@ -22,7 +22,7 @@ impl PgRows<'_> {
 
 #[async_trait]
 impl SourceRows for PgRows<'_> {
-    async fn split(&self) -> Result<Vec<Key>> {
+    async fn split(&self, column: usize) -> Result<Vec<String>> {
         #[derive(Deserialize)]
         struct Size {
             pages: u64,
@@ -38,7 +38,8 @@ impl SourceRows for PgRows<'_> {
             return Ok(Vec::new());
         }
         let share = (count * SAMPLED_PAGES_PER_RANGE) as f64 / pages as f64;
-        Ok(ranges::cuts(self.client, &self.from(), &self.key_list(), count, share).await?.0)
+        let column = ident(&self.stored.fields[column].name);
+        Ok(ranges::cuts(self.client, &self.from(), &column, count, share).await?.0.concat())
     }
 
     /// The server's statistics would be cheaper than a scan, but they come seconds late.

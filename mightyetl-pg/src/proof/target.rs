@@ -1,16 +1,14 @@
 //! What only a target's table is asked.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use mightyetl_core::proof::{Fix, TargetProof, TargetRows, Terms};
-use mightyetl_core::{Result, Table, async_trait};
-use serde::Deserialize;
+use mightyetl_core::proof::{Fix, TargetProof, TargetRows};
+use mightyetl_core::{Error, Result, Row, Table, async_trait};
 
 use super::{PgRows, list};
 use crate::Connection;
 use crate::error::from_sql;
-use crate::sql::{ident, literal, select};
+use crate::sql::ident;
 use crate::target::schema;
 
 pub(crate) struct Replica(pub(crate) Connection);
@@ -18,7 +16,8 @@ pub(crate) struct Replica(pub(crate) Connection);
 #[async_trait]
 impl TargetProof for Replica {
     async fn rows<'a>(&'a self, table: &'a Table) -> Result<Box<dyn TargetRows + 'a>> {
-        Ok(Box::new(PgRows::open(&self.0, &schema::destination(&table.name), table, "true").await?))
+        let rows = PgRows::open(&self.0, &schema::destination(&table.name), table, "true").await?;
+        Ok(Box::new(PgRows { is_target: true, ..rows }))
     }
 
     async fn complete(&self, tables: &[Arc<Table>]) -> Result<Vec<Result<String>>> {
@@ -28,6 +27,14 @@ impl TargetProof for Replica {
 
 #[async_trait]
 impl TargetRows for PgRows<'_> {
+    fn refusal(&self, row: Row<'_>) -> Option<Error> {
+        let (field, _) = self.stored.fields.iter().zip(row.cells()).find(|(field, cell)| {
+            let text = cell.value().unwrap_or_default();
+            text.contains('\0') || field.base_type == "jsonb" && text.replace("\\\\", "").contains("\\u0000")
+        })?;
+        Some(Error::record("Postgres cannot hold a NUL character").in_column(&field.name))
+    }
+
     async fn lock(&self) -> Result<()> {
         // The timeouts keep a repair that is stuck, or frozen, from holding up the pipeline for ever.
         let lock = format!(
@@ -39,66 +46,44 @@ impl TargetRows for PgRows<'_> {
         self.client.batch_execute(&lock).await.map_err(from_sql)
     }
 
-    async fn mend(&self, terms: &Terms, fixes: &[Fix<'_>]) -> Result<()> {
-        let written = self.write(terms, fixes).await;
+    async fn mend(&self, fixes: &[Fix<'_>]) -> Result<()> {
+        let written = self.write(fixes).await;
         let ended = self.client.batch_execute(if written.is_ok() { "COMMIT" } else { "ROLLBACK" }).await;
         written.and(ended.map_err(from_sql))
     }
 
-    async fn number_from(&self, column: &str, next: i128) -> Result<i128> {
-        self.advance(column, next).await
+    async fn number_from(&self, column: usize, next: i128) -> Result<i128> {
+        self.advance(&self.stored.fields[column].name, next).await
     }
 }
 
 impl PgRows<'_> {
     /// Rows are updated in place, which keeps the target's own columns and the rows that refer to them.
-    async fn write(&self, terms: &Terms, fixes: &[Fix<'_>]) -> Result<()> {
-        #[derive(Deserialize)]
-        struct Place {
-            id: i64,
-            part: u32,
-            place: String,
-        }
+    async fn write(&self, fixes: &[Fix<'_>]) -> Result<()> {
         if fixes.is_empty() {
             return Ok(());
         }
-        let (name, from, id) = (&self.stored.name, self.from(), self.id(terms));
-        let copies = |fix: &Fix<'_>| fix.wanted.map_or(0, |wanted| wanted.checksum.rows);
-        let among = |keep: &dyn Fn(&Fix<'_>) -> bool| {
-            let keys: Vec<_> = fixes.iter().filter(|fix| keep(fix)).map(|fix| (fix.id, fix.key)).collect();
-            (!keys.is_empty()).then(|| self.clauses(&self.among(terms, &keys)))
-        };
+        let (name, from) = (&self.stored.name, self.from());
         // The users' triggers expect the database's own path.
         self.client.batch_execute("SET LOCAL search_path TO DEFAULT").await.map_err(from_sql)?;
 
-        if let Some(surplus) = among(&|fix| fix.held > copies(fix)) {
-            let kept = list(fixes.iter().map(|fix| format!("('{}'::int8, {})", fix.id, copies(fix))));
-            let delete = format!(
-                "DELETE FROM {from} WHERE (tableoid, ctid) IN (SELECT part, place FROM (
-                    SELECT t.tableoid AS part, t.ctid AS place, {id} AS id,
-                        row_number() OVER (PARTITION BY {id}) AS nth {surplus}) found
-                    JOIN (VALUES {kept}) kept (id, copies) USING (id) WHERE nth > copies)"
-            );
-            self.client.batch_execute(&delete).await.map_err(from_sql)?;
+        let surplus: Vec<_> =
+            fixes.iter().flat_map(|fix| fix.held.places.iter().skip(fix.wanted.count as usize)).collect();
+        if !surplus.is_empty() {
+            let places = surplus.iter().map(|place| format!("({place})")).collect::<Vec<_>>().join(" OR ");
+            self.client.batch_execute(&format!("DELETE FROM {from} WHERE {places}")).await.map_err(from_sql)?;
         }
 
-        let mut places = HashMap::new();
-        if let Some(kept) = among(&|fix| !self.table.key.is_empty() && fix.held > 0 && fix.wanted.is_some()) {
-            let query = format!("SELECT {id} AS id, t.tableoid::int8 AS part, t.ctid AS place {kept}");
-            places.extend(select::<Place>(self.client, &query).await?.into_iter().map(|found| (found.id, found)));
-        }
-        let statements = fixes.iter().filter_map(|fix| {
-            let cells = self.stored.fields.iter().zip(&fix.wanted?.values).filter(|(field, _)| !field.generated);
-            if let Some(Place { part, place, .. }) = places.get(&fix.id) {
+        let statements = fixes.iter().filter(|fix| fix.wanted.count > 0).filter_map(|fix| {
+            let cells = self.stored.fields.iter().zip(&fix.wanted.values).filter(|(field, _)| !field.generated);
+            if let Some(place) = fix.held.places.first().filter(|_| !self.table.key.is_empty()) {
                 let cells = cells.filter(|(field, _)| !field.always_identity);
                 let set = list(
                     cells.map(|(field, cell)| format!("{} = {}", ident(&field.name), field.assigned(cell.as_deref()))),
                 );
-                let place = literal(place);
-                return (!set.is_empty())
-                    .then(|| format!("UPDATE {from} SET {set} WHERE tableoid = {part} AND ctid = {place}"));
+                return (!set.is_empty()).then(|| format!("UPDATE {from} SET {set} WHERE {place}"));
             }
-            let lacking = copies(fix).checked_sub(fix.held).filter(|&lacking| lacking > 0)?;
+            let lacking = fix.wanted.count.checked_sub(fix.held.count).filter(|&lacking| lacking > 0)?;
             Some(format!(
                 "INSERT INTO {name} ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM generate_series(1, {lacking})",
                 list(cells.clone().map(|(field, _)| ident(&field.name))),

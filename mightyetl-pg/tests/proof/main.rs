@@ -2,5 +2,6 @@
 
 mod cutover;
 mod repair;
+mod steps;
 mod support;
 mod verify;

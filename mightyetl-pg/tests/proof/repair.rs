@@ -92,7 +92,7 @@ async fn r8_any_key_and_any_value_can_be_mended() {
         "O'dd \"one\" missing it's \\ \"x\"\n",
         "made missing 1",
         "made different 2",
-        "pairs different d41d8cd9-8f00-b204-e980-0998ecf8427e|glad|ab  |2024-05-01 10:00:00.000001+00|10",
+        "pairs different d41d8cd9-8f00-b204-e980-0998ecf8427e|glad|ab|2024-05-01 10:00:00.000001+00|10",
         "parts different 11",
     ];
     assert_eq!(findings(&pair.repair().await), expected.map(|line| format!("{line} repaired")));

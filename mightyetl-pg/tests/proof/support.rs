@@ -77,6 +77,7 @@ pub fn findings(verification: &Verification) -> Vec<String> {
         findings.extend(table.differences.iter().map(|found| {
             let times = if found.rows > 1 { format!(" x{}", found.rows) } else { String::new() };
             let repaired = if found.repaired { " repaired" } else { "" };
+            let repaired = if found.rejected.is_some() { " rejected" } else { repaired };
             format!("{} {} {}{times}{repaired}", table.table.name, found.kind, found.key.join("|"))
         }));
         findings.extend(table.problem.iter().map(|problem| format!("{}: {}", table.table.name, problem.cause())));

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use mightyetl_core::steps::Rename;
 use mightyetl_core::testkit::Recorder;
 use mightyetl_core::{Batch, Op, Output, Pipeline, Result, Transform, async_trait, filter};
 use mightyetl_pg::{Mode, PgSource, PgTarget, Tables};
@@ -235,12 +236,12 @@ async fn a_missing_table_or_column_fails() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn steps_are_never_reported_as_success() {
+async fn a_step_that_may_depend_on_more_than_the_row_is_named() {
     let pair = Pair::new(SMALL);
     pair.run().await;
-    let stepped = || pair.pipeline().transform(filter(|_| Ok(true)));
+    let stepped = || pair.pipeline().transform(Rename::new().column("v", "w")).transform(filter(|_| Ok(true)));
     for error in [stepped().verify().await.unwrap_err(), stepped().cutover().await.unwrap_err()] {
-        assert!(error.cause().contains("steps cannot be verified"), "{error}");
+        assert!(error.cause().contains("cannot be verified, as what step 2 makes"), "{error}");
     }
 }
 
