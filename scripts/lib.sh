@@ -103,6 +103,32 @@ install_postgres() {
     fi
 }
 
+# Debian has no MySQL.
+has_mysql() {
+    found=$tools/mysql-8.4/bin
+    [ -e "$tools/mysql-8.4/.installed" ]
+}
+install_mysql() { from_conda mysql-8.4 mysql-server=8.4 mysql-client=8.4; }
+
+has_mariadb() {
+    use_conda mariadb || true
+    found=$(PATH=$PATH:/usr/sbin:/usr/libexec command -v mariadbd) && found=$(dirname "$found") && have mariadb-install-db
+}
+# Unlike mariadb-server, these packages set up no service.
+install_mariadb() { from_packages "mariadb-server-core mariadb-client" mariadb mariadb; }
+
+has_php() {
+    use_conda php || true
+    found=$(command -v php) && found=$(dirname "$found")
+}
+install_php() { from_packages php-cli php php; }
+
+has_pgloader() {
+    use_conda pgloader || true
+    found=$(command -v pgloader) && found=$(dirname "$found")
+}
+install_pgloader() { from_packages pgloader pgloader pgloader; }
+
 has_java() {
     use_conda java && export JAVA_HOME=$tools/java/lib/jvm
     have mvn && have javac && [ "$(javac -version 2>&1 | sed -n 's/^javac \([0-9]*\).*/\1/p')" -ge 17 ]
@@ -141,8 +167,10 @@ need() {
             ;;
         postgres) ensure has_postgres install_postgres ;;
         postgres-[1-9][0-9]) ensure has_postgres install_postgres "${1#postgres-}" ;;
+        mysql | mariadb | php | pgloader) ensure "has_$1" "install_$1" ;;
         kafka) ensure has_jars install_jars kafka tests/servers/kafka ;;
         debezium) ensure has_jars install_jars debezium benches/debezium ;;
-        *) die "cannot install '$1': choose from build, postgres, postgres-VERSION, kafka and debezium" ;;
+        spring-batch) ensure has_jars install_jars spring-batch benches/spring-batch ;;
+        *) die "cannot install '$1': the top of scripts/install lists what can be" ;;
     esac
 }

@@ -20,6 +20,7 @@ pub mod lookup;
 mod pipeline;
 pub mod proof;
 pub mod replica;
+pub mod selection;
 mod source;
 mod status;
 mod stdout;

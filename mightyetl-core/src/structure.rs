@@ -1,6 +1,7 @@
 //! What a database target needs, beyond columns and a key, to make a table like the source's.
 //!
-//! The SQL in here is printed by the source from its catalog, in its own dialect, with every name in full.
+//! The SQL in here is Postgres's, with every name in full. A MySQL source translates into it, and keeps its own words
+//! in the fields called `native`.
 
 use serde::{Deserialize, Serialize};
 
@@ -71,7 +72,18 @@ pub struct Index {
     /// Whether it refuses equal entries.
     pub unique: bool,
     /// What follows the table's name where it is created, such as `USING btree (lower(email))`.
+    /// Empty if Postgres has no such index.
     pub definition: String,
+    /// Its kind and parts in MySQL, such as ``(`a`(10), `b` DESC)`` or ``FULLTEXT (`a`)``, if it comes from there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub native: Option<String>,
+}
+
+impl Index {
+    /// An index as Postgres defines it.
+    pub fn new(name: impl Into<String>, unique: bool, definition: impl Into<String>) -> Self {
+        Self { name: name.into(), unique, definition: definition.into(), native: None }
+    }
 }
 
 /// A constraint of a table.
@@ -82,8 +94,36 @@ pub struct Constraint {
     pub name: String,
     /// Whether it is a primary key, unique or exclusion constraint, and so comes with an index.
     pub indexed: bool,
-    /// What follows its name where it is added, such as `CHECK (amount > 0)`.
+    /// What follows its name where it is added, such as `CHECK (amount > 0)`. Empty if Postgres cannot say it.
     pub definition: String,
+    /// The same in MySQL, if it comes from there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub native: Option<String>,
+}
+
+impl Constraint {
+    /// A constraint as Postgres defines it.
+    pub fn new(name: impl Into<String>, indexed: bool, definition: impl Into<String>) -> Self {
+        Self { name: name.into(), indexed, definition: definition.into(), native: None }
+    }
+}
+
+/// A column as MySQL or MariaDB declares it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Native {
+    /// Such as `int unsigned`, `varchar(20)` or `enum('a','b')`.
+    pub column_type: String,
+    /// The character set of a text.
+    pub charset: Option<String>,
+    /// The collation of a text.
+    pub collation: Option<String>,
+    /// What follows `DEFAULT`, such as `'a'`, `CURRENT_TIMESTAMP(3)` or `(uuid())`.
+    pub default: Option<String>,
+    /// What follows `ON UPDATE`.
+    pub on_update: Option<String>,
+    /// Whether `SELECT *` leaves it out.
+    pub invisible: bool,
 }
 
 /// How a column numbers new rows.

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 
-use crate::structure::{Numbering, Structure};
+use crate::structure::{Native, Numbering, Structure};
 
 /// A table's name. The parts stay apart because either may contain a dot.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -111,10 +111,11 @@ pub struct Column {
     /// How to read its cells.
     pub ty: Type,
     /// The type as the source declares it, such as `character varying(20)`. Empty if the source has no types.
+    /// A MySQL source gives the Postgres type that holds its values.
     pub declared_type: String,
     /// Whether it may hold NULL.
     pub nullable: bool,
-    /// The SQL expression of its default, in the source's dialect.
+    /// The expression of its default, in Postgres's SQL.
     pub default: Option<String>,
     /// The value that rows older than the column have in it. No change carries it to them.
     pub backfill: Option<String>,
@@ -124,6 +125,8 @@ pub struct Column {
     pub collation: Option<String>,
     /// Whether it numbers new rows.
     pub numbering: Option<Numbering>,
+    /// How MySQL declares it, if it comes from there. A step that changes its type takes this away.
+    pub native: Option<Arc<Native>>,
 }
 
 impl Column {
@@ -139,6 +142,7 @@ impl Column {
             id: None,
             collation: None,
             numbering: None,
+            native: None,
         }
     }
 

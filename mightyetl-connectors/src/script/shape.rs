@@ -203,7 +203,7 @@ impl Shape {
         };
         if wider != *old {
             let column = &mut Arc::make_mut(&mut self.table).columns[place];
-            (column.ty, column.declared_type) = (wider, String::new());
+            (column.ty, column.declared_type, column.native) = (wider, String::new(), None);
         }
     }
 

@@ -61,6 +61,8 @@ struct Field {
     declared: String,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     required: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    native: Option<crate::structure::Native>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -218,6 +220,7 @@ impl Letter {
             .map(|field| Column {
                 declared_type: field.declared.clone(),
                 nullable: !field.required,
+                native: field.native.clone().map(Arc::new),
                 ..Column::new(&field.name, field.r#type.clone())
             })
             .collect();
@@ -262,6 +265,7 @@ fn fields(table: &Table) -> Vec<Field> {
         r#type: column.ty.clone(),
         declared: column.declared_type.clone(),
         required: !column.nullable,
+        native: column.native.as_deref().cloned(),
     };
     table.columns.iter().map(field).collect()
 }

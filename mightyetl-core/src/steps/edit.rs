@@ -77,7 +77,7 @@ impl Edit {
         column.ty = ty;
         // Even text may outgrow its declared length: `ß` becomes `SS`.
         column.declared_type.clear();
-        (column.default, column.numbering) = (None, None);
+        (column.default, column.numbering, column.native) = (None, None, None);
         Ok(edit)
     }
 }

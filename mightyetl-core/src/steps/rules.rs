@@ -212,7 +212,7 @@ mod tests {
         let mut source = table("t");
         source.columns[1].declared_type = "character varying(4)".into();
         source.columns[3].backfill = Some("0.125".into());
-        let index = |unique| Index { name: "i".into(), unique, definition: "(name)".into() };
+        let index = |unique| Index::new("i", unique, "(name)");
         let types = vec![UserType { name: TableName::new("s", "mood"), kind: UserTypeKind::Domain("text".into()) }];
         source.structure =
             Arc::new(Structure { types, indexes: vec![index(true), index(false)], ..Structure::default() });

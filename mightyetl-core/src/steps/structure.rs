@@ -50,22 +50,46 @@ impl Touched {
     }
 
     fn index(&self, index: &Index) -> Option<Index> {
-        if self.gone.iter().any(|name| mentions(&index.definition, name)) {
+        let native = match &index.native {
+            Some(native) => Some(self.native_parts(native)?),
+            None => None,
+        };
+        Some(Index { definition: self.parts(&index.definition)?, native, ..index.clone() })
+    }
+
+    /// MySQL puts every name in backticks, so only a string or a backtick in a name can mislead.
+    fn native_parts(&self, sql: &str) -> Option<String> {
+        if sql.contains('\'') || sql.contains("``") {
+            let mut touched = self.gone.iter().chain(self.renamed.iter().map(|(old, _)| old));
+            return (!touched.any(|name| sql.contains(&name.replace('`', "``")))).then(|| sql.to_owned());
+        }
+        let pieces = sql.split('`').enumerate().map(|(place, piece)| match place % 2 {
+            0 => Some(piece.to_owned()),
+            _ if self.gone.iter().any(|name| name == piece) => None,
+            _ => {
+                Some(self.renamed.iter().find(|(old, _)| old == piece).map_or(piece, |(_, new)| new).replace('`', "``"))
+            }
+        });
+        Some(pieces.collect::<Option<Vec<_>>>()?.join("`"))
+    }
+
+    fn parts(&self, definition: &str) -> Option<String> {
+        if self.gone.iter().any(|name| mentions(definition, name)) {
             return None;
         }
-        if !self.renamed.iter().any(|(old, _)| mentions(&index.definition, old)) {
-            return Some(index.clone());
+        if !self.renamed.iter().any(|(old, _)| mentions(definition, old)) {
+            return Some(definition.to_owned());
         }
         // Only in a bare list of names is a word sure to be a column.
-        let (method, list) = index.definition.strip_suffix(')')?.split_once('(')?;
+        let (method, list) = definition.strip_suffix(')')?.split_once('(')?;
         let renamed = list.split(", ").map(|item| {
+            let (item, order) = item.strip_suffix(" DESC").map_or((item, ""), |item| (item, " DESC"));
             let name = item.strip_prefix('"').and_then(|name| name.strip_suffix('"'));
             let name = name.filter(|name| !name.contains('"')).or(item.chars().all(is_in_word).then_some(item))?;
             let new = self.renamed.iter().find(|(old, _)| old == name);
-            Some(new.map_or(item.into(), |(_, new)| format!("\"{}\"", new.replace('"', "\"\""))))
+            Some(new.map_or(item.into(), |(_, new)| format!("\"{}\"", new.replace('"', "\"\""))) + order)
         });
-        let definition = format!("{method}({})", renamed.collect::<Option<Vec<String>>>()?.join(", "));
-        Some(Index { definition, ..index.clone() })
+        Some(format!("{method}({})", renamed.collect::<Option<Vec<String>>>()?.join(", ")))
     }
 }
 

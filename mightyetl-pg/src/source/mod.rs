@@ -30,7 +30,6 @@ use serde::Deserialize;
 use self::ledger::Ledger;
 use self::lock::Lock;
 use self::preflight::Findings;
-use self::selection::Selection;
 pub use self::selection::Tables;
 use self::session::Session;
 use self::stream::{Follower, Link};
@@ -259,7 +258,7 @@ impl PgSource {
 
     /// Checks the names, patterns and regular expressions, and connects to nothing.
     pub fn checked(self) -> Result<Self> {
-        Selection::new(&self.config)?;
+        self.config.selection()?;
         self.config.names("pipeline")?;
         Ok(self)
     }

@@ -45,7 +45,7 @@ pub(super) struct Session {
 
 impl Session {
     pub(super) async fn connect(config: &Config, pipeline: &str) -> Result<Self> {
-        let selection = Selection::new(config)?;
+        let selection = config.selection()?;
         let (slot, publication) = config.names(pipeline)?;
         if config.copy_jobs.is_some_and(|jobs| !(1..=64).contains(&jobs)) {
             return Err(Error::config("`copy_jobs` must be from 1 to 64"));

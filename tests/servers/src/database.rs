@@ -78,13 +78,7 @@ impl Database {
     /// The one value that a query returns, which must not be NULL.
     #[track_caller]
     pub fn value(&self, sql: &str) -> String {
-        let rows = self.query(sql);
-        if let [row] = &rows[..]
-            && let [Some(value)] = &row[..]
-        {
-            return value.clone();
-        }
-        panic!("expected one value, got {rows:?} from: {sql}")
+        only_value(self.query(sql), sql)
     }
 
     /// The quoted name of a collation that does not order by bytes, or of `POSIX` on a server built without ICU.
@@ -93,6 +87,16 @@ impl Database {
             r#"SELECT quote_ident(coalesce(min(collname), 'POSIX')) FROM pg_collation WHERE collname = 'en-x-icu'"#,
         )
     }
+}
+
+#[track_caller]
+pub(crate) fn only_value(rows: Vec<Vec<Option<String>>>, sql: &str) -> String {
+    if let [row] = &rows[..]
+        && let [Some(value)] = &row[..]
+    {
+        return value.clone();
+    }
+    panic!("expected one value, got {rows:?} from: {sql}")
 }
 
 impl Drop for Database {

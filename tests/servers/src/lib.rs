@@ -8,6 +8,8 @@ mod certificates;
 mod database;
 mod debezium;
 mod kafka;
+mod mysql;
+mod mysql_database;
 mod port;
 mod postgres;
 mod proxy;
@@ -20,12 +22,19 @@ use std::time::{Duration, Instant};
 pub use database::Database;
 pub use debezium::{Debezium, Drained};
 pub use kafka::{Kafka, KafkaBuilder};
+pub use mysql::{Flavour, MySql, MySqlBuilder};
+pub use mysql_database::{MySqlDatabase, MySqlSession};
 pub use postgres::{Postgres, PostgresBuilder};
 pub use proxy::Proxy;
 
 /// A name that no other call returns: the prefix in lower case, an underscore and 12 hexadecimal digits.
 pub fn unique(prefix: &str) -> String {
     format!("{}_{:012x}", prefix.to_lowercase(), random() >> 16)
+}
+
+/// PHP's command line.
+pub fn php() -> std::path::PathBuf {
+    tools::installed("php").join("php")
 }
 
 /// Polls until `condition` holds, and panics with `what` if it does not within two minutes.

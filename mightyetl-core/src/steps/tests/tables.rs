@@ -26,7 +26,7 @@ fn a_definition_keeps_what_still_holds_and_nothing_of_a_masked_value() {
     (mood.ty, mood.declared_type) = (Type::Enum { labels: vec!["secret".into()] }, "s.mood".into());
     (mood.default, mood.backfill) = (Some("'secret'::s.mood".into()), Some("secret".into()));
     source.columns[3].backfill = Some(" 7".into());
-    let index = |definition: &str| Index { name: "i".into(), unique: false, definition: definition.into() };
+    let index = |definition: &str| Index::new("i", false, definition);
     let generated = |expression: &str| Generated {
         id: 9,
         name: "g".into(),

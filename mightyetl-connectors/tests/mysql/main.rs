@@ -1,0 +1,4 @@
+//! The MySQL connectors, against real MySQL and MariaDB.
+#![cfg(feature = "mysql")]
+
+mod support;
