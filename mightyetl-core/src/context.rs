@@ -1,5 +1,6 @@
 //! What sources and targets know about the pipeline that they are in.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,7 +12,7 @@ use tokio::sync::{Notify, watch};
 
 use crate::dead_letters::{Ledger, blame};
 use crate::descriptor::{duration, positive};
-use crate::{Batch, Catalog, Change, Error, Result, Sequel, Status, Transform};
+use crate::{Batch, Catalog, Change, Error, Lane, Result, Sequel, Status, Transform};
 
 /// The bounds on a pipeline's batches, memory and patience.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -89,6 +90,8 @@ pub struct Context {
     pub(crate) target: Arc<str>,
     pub(crate) retry: bool,
     pub(crate) seeks_culprit: bool,
+    /// In a partner, the ranges that it has claimed under the present invitation.
+    pub(crate) tried_lanes: Option<watch::Sender<BTreeSet<Lane>>>,
     nudges: Arc<Notify>,
 }
 
@@ -110,6 +113,7 @@ impl Context {
             target: "".into(),
             retry: false,
             seeks_culprit: false,
+            tried_lanes: None,
             nudges: Arc::default(),
         }
     }
@@ -151,6 +155,11 @@ impl Context {
     /// run. One that would follow a log reads only the rows that are there, and says that it is finite.
     pub fn is_preview(&self) -> bool {
         self.is_preview
+    }
+
+    /// Whether this is a [partner](crate::Source::partner), which helps with the copy of the active instance.
+    pub fn is_partner(&self) -> bool {
+        self.tried_lanes.is_some()
     }
 
     /// How often the pipeline was told to [start again](crate::Pipeline::again), after which offsets are used anew.

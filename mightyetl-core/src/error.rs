@@ -70,6 +70,18 @@ impl Error {
         Self::new(ErrorKind::Config, cause)
     }
 
+    /// The first of the problems that a check found, with a word on the rest. It panics if there is none.
+    pub fn first_of(mut problems: Vec<Self>) -> Self {
+        let first = problems.swap_remove(0);
+        match (problems.len(), first.remedy()) {
+            (others @ 1.., Some(remedy)) => {
+                let remedy = format!("{remedy}\n  `mightyetl check FILE` lists this problem and {others} more");
+                first.with_remedy(remedy)
+            }
+            _ => first,
+        }
+    }
+
     /// An [`ErrorKind::Fatal`] error.
     pub fn fatal(cause: impl Display) -> Self {
         Self::new(ErrorKind::Fatal, cause)

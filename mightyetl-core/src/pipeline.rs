@@ -4,8 +4,11 @@ mod preview;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::sync::watch;
+use tokio::time::timeout;
 
 use crate::dead_letters::{Ledger, Nowhere};
 use crate::engine::{Engine, Outlet};
@@ -13,6 +16,8 @@ use crate::proof::{self, Cutover, Verification};
 use crate::{
     Context, DeadLetters, Error, Handle, Limits, LogStatus, Result, Resume, Retried, Source, Target, Transform,
 };
+
+const PEEK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// How a run ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,6 +126,8 @@ impl Pipeline {
     }
 
     /// Discards the checkpoints and starts over. A source that copies tables first tells the targets to empty them.
+    ///
+    /// If it finds another instance starting over, it joins that run.
     pub fn again(mut self) -> Self {
         self.again = true;
         self
@@ -174,7 +181,10 @@ impl Pipeline {
 
     /// Measures the log that the source keeps for this pipeline, wherever it runs and whether or not it does.
     pub async fn log_status(&self) -> Result<Option<LogStatus>> {
-        self.source.log_status(&self.context).await
+        // A target that does not answer is the very reason to ask how much log there is.
+        let peeks = self.outlets.iter().map(|outlet| timeout(PEEK_PATIENCE, outlet.peek(&self.context)));
+        let held = join_all(peeks).await.into_iter().filter_map(|held| held.ok()?.ok()?).map(Arc::new).collect();
+        self.source.log_status(&self.context, &Resume { held, lasting: true }).await
     }
 
     /// Has one table emptied in the targets and copied again, while the others go on streaming.
@@ -262,6 +272,7 @@ impl Pipeline {
             again: self.again,
             stop,
             durable: watch::Sender::default(),
+            found_active: None,
         })
     }
 }

@@ -40,6 +40,15 @@ pub trait Source: Send + Sync + 'static {
         Ok(Catalog::default())
     }
 
+    /// An unopened source like this one, which helps with the active instance's [copy](crate::copy) for as long as
+    /// `open` reports [`Phase::Standby`](crate::Phase::Standby).
+    ///
+    /// Where the context [is a partner's](Context::is_partner), `open` does not wait, and `run` only loads the ledger
+    /// and runs a [`Copier`](crate::copy::Copier).
+    fn partner(&self) -> Option<Box<dyn Source>> {
+        None
+    }
+
     /// Acknowledges what the targets hold, if the source takes acknowledgements, and lets go of its connections.
     async fn close(&mut self, _durable: &Resume) {}
 
@@ -48,8 +57,9 @@ pub trait Source: Send + Sync + 'static {
         Ok(Catalog::default())
     }
 
-    /// Measures the log that the source keeps for the pipeline, whether or not it is running.
-    async fn log_status(&self, _pipeline: &Context) -> Result<Option<LogStatus>> {
+    /// Measures the log that the source keeps for the pipeline, whether or not it is running. `held` has the
+    /// checkpoints of the targets that could be asked.
+    async fn log_status(&self, _pipeline: &Context, _held: &Resume) -> Result<Option<LogStatus>> {
         Ok(None)
     }
 

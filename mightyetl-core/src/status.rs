@@ -15,6 +15,8 @@ pub enum Phase {
     Starting,
     /// Another instance is active. This one takes over when that one ends.
     Standby,
+    /// Another instance is active, and this one copies some of its rows.
+    Helping,
     /// A snapshot cannot be taken until the source's open transactions end.
     Waiting,
     /// Reading existing rows. Tables that are already copied go on streaming.

@@ -4,6 +4,7 @@ use std::pin::Pin;
 
 use async_trait::async_trait;
 
+use crate::copy::SharedTarget;
 use crate::proof::TargetProof;
 use crate::{Batch, Change, Checkpoint, Context, Error, ErrorKind, Result};
 
@@ -86,6 +87,11 @@ pub trait Target: Send + Sync + 'static {
     /// Whether it rejects a row that [may be stale](crate::Transaction::may_be_stale) if it has one with that key.
     fn guards_rows(&self) -> bool {
         false
+    }
+
+    /// Itself, if several instances can copy into it at once.
+    fn shared(&mut self) -> Option<&mut dyn SharedTarget> {
+        None
     }
 
     /// Lets go of its connections, and of whatever was not committed.

@@ -1,5 +1,6 @@
 //! Quoting, so that names and values stay text inside SQL, and reading what a query returns.
 
+pub(crate) use mightyetl_core::copy::fingerprint;
 use mightyetl_core::{Error, Result, TableName};
 use postgres_protocol::escape;
 use serde::de::DeserializeOwned;
@@ -35,10 +36,4 @@ pub(crate) async fn select<T: DeserializeOwned>(client: &Client, query: &str) ->
 
 pub(crate) async fn select_one<T: DeserializeOwned>(client: &Client, query: &str) -> Result<T> {
     select(client, query).await?.pop().ok_or_else(|| Error::transient("the server's catalog changed while it was read"))
-}
-
-/// A hash that stays the same from release to release, as it goes into checkpoints and lock keys.
-pub(crate) fn fingerprint(of: &impl serde::Serialize) -> u64 {
-    let digest = ring::digest::digest(&ring::digest::SHA256, &serde_json::to_vec(of).expect("plain data"));
-    u64::from_be_bytes(*digest.as_ref().first_chunk().expect("a digest has 32 bytes"))
 }

@@ -75,7 +75,7 @@ fn watch(handle: &Handle, mut publisher: Publisher, mut bars: Bars, ended: &Rece
         bars.show(&status.copies);
         if status.phase != phase {
             (phase, due) = (status.phase, Instant::now());
-            if matches!(phase, Phase::Standby | Phase::Waiting | Phase::Copying | Phase::Streaming) {
+            if matches!(phase, Phase::Standby | Phase::Helping | Phase::Waiting | Phase::Copying | Phase::Streaming) {
                 tracing::info!("phase: {phase}");
             }
         }

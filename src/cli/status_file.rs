@@ -74,7 +74,7 @@ impl Publisher {
             }
             self.lock = Some(lock);
         }
-        let _released_after_this_write = self.lock.take_if(|_| status.phase == Phase::Standby);
+        let _released_after_this_write = self.lock.take_if(|_| matches!(status.phase, Phase::Standby | Phase::Helping));
         let report = Report { version: FORMAT_VERSION, pid: std::process::id(), written_at: now(), status };
         fs::write(self.folder.join(DRAFT), serde_json::to_vec(&report)?)?;
         fs::rename(self.folder.join(DRAFT), self.folder.join(FILE))
@@ -103,7 +103,7 @@ pub fn read(folder: &Path) -> Result<Option<(Process, Report)>> {
     };
     let process = match report.status.phase {
         Phase::Stopped | Phase::Finished | Phase::Failed => Process::Ended,
-        Phase::Standby if report.age_seconds() < STANDBY_SECONDS => Process::Running,
+        Phase::Standby | Phase::Helping if report.age_seconds() < STANDBY_SECONDS => Process::Running,
         _ if locked || is_locked(folder) => Process::Running,
         _ => Process::Killed,
     };

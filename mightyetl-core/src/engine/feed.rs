@@ -1,11 +1,14 @@
 //! The source's end of the queues to the targets.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
+use futures_util::future::BoxFuture;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
 use super::{Counts, steps};
-use crate::{Batch, Context, Error, Phase, Result, Resume, Transform};
+use crate::copy::SharedTarget;
+use crate::{Batch, Context, Error, Phase, Result, Resume, Table, Transform};
 
 /// What a target's writer takes from its queue.
 #[derive(Clone)]
@@ -17,6 +20,9 @@ pub(super) enum Item {
     /// A finite source has sent everything.
     Finished,
 }
+
+/// A call that the writer makes to a shared target, ahead of its queue.
+pub(super) type Request = Box<dyn FnOnce(&mut dyn SharedTarget) -> BoxFuture<'_, Result<()>> + Send>;
 
 /// The writers' queues, which all get the same items in the same order.
 pub(super) struct Queues {
@@ -55,6 +61,9 @@ pub struct Feed {
     /// Where the attempt began.
     pub(super) from: Arc<Resume>,
     pub(super) counts: Arc<Counts>,
+    /// `None` unless the one target can be shared.
+    pub(super) requests: Option<mpsc::UnboundedSender<Request>>,
+    pub(super) has_company: Arc<AtomicBool>,
 }
 
 impl Feed {
@@ -129,6 +138,41 @@ impl Feed {
                 status.phase = if self.context.catalog.finite { Phase::Copying } else { Phase::Streaming };
             }
         });
+    }
+
+    /// Whether other instances can copy into the targets too.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.requests.is_some()
+    }
+
+    /// Whether another instance was seen to copy rows.
+    pub(crate) fn has_company(&self) -> bool {
+        self.has_company.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn note_company(&self) {
+        self.has_company.store(true, Ordering::Relaxed);
+    }
+
+    /// Calls the shared target between two writes. If that fails it never resolves: the attempt ends with the error.
+    pub(crate) async fn ask<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut dyn SharedTarget) -> BoxFuture<'_, Result<T>> + Send + 'static,
+    ) -> T {
+        let (answer, answered) = oneshot::channel();
+        _ = self.requests.as_ref().expect("the target is shared").send(Box::new(|target| {
+            let call = call(target);
+            Box::pin(async { call.await.map(|value| _ = answer.send(value)) })
+        }));
+        match answered.await {
+            Ok(value) => value,
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    /// What the steps make of a table, if that is known before its rows come.
+    pub(crate) fn reshape(&self, table: &Arc<Table>) -> Option<Arc<Table>> {
+        self.transforms.iter().try_fold(table.clone(), |table, step| step.reshape(&table).ok()?)
     }
 
     fn barrier(&self) -> u64 {

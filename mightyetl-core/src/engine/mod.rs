@@ -8,6 +8,7 @@ mod counts;
 mod feed;
 mod outlet;
 mod retry;
+mod standby;
 mod state;
 mod steps;
 mod writer;
@@ -41,6 +42,8 @@ pub(crate) struct Engine {
     /// What the targets held when last heard. Empty until they have opened once.
     pub(crate) durable: watch::Sender<Resume>,
     pub(crate) counts: Arc<Counts>,
+    /// What the first target held when this instance first found another one active.
+    pub(crate) found_active: Option<Checkpoint>,
 }
 
 impl Engine {
@@ -126,12 +129,18 @@ impl Engine {
         self.recover_letters(&from).await?;
         self.durable.send_replace(from.clone());
         if from.is_finished() {
-            return Ok(Outcome::AlreadyFinished);
+            let was_waited_for = self.found_active.as_ref().is_some_and(|found| *found != *from.held[0]);
+            return Ok(if was_waited_for { Outcome::Finished } else { Outcome::AlreadyFinished });
         }
         // Only the source knows whether it copies or streams first.
         self.context.report(|status| status.phase = Phase::Starting);
+        self.deliver(from).await
+    }
 
-        let (feed, mut writers) = self.start_writers(&from);
+    /// Runs the source and the targets, which are open.
+    async fn deliver(&mut self, from: Resume) -> Result<Outcome> {
+        let (stop, is_shared) = (self.stop.clone(), self.is_shared().await);
+        let (feed, mut writers) = self.start_writers(&from, is_shared);
         let caught_up = async {
             let mut barriers = feed.barriers.subscribe();
             _ = barriers.wait_for(|barriers| barriers.caught_up.is_some_and(|at| barriers.all_passed(at))).await;
@@ -146,7 +155,7 @@ impl Engine {
             () = stopped(&stop) => Ok(Outcome::Stopped),
             Err(error) = finish(&mut writers) => return Err(error),
         };
-        if matches!(outcome, Ok(Outcome::Finished)) {
+        if matches!(outcome, Ok(Outcome::Finished)) && !self.context.is_partner() {
             feed.enqueue(|_| Item::Finished);
         }
         // What a failed source did send is sound, so the targets commit it too.
@@ -162,7 +171,7 @@ impl Engine {
 
     /// Opens the source and then the targets: only the active instance may shut other writers out.
     async fn open(&mut self) -> Result<Resume> {
-        self.context.catalog = Arc::new(self.source.open(&self.context).await?);
+        self.context.catalog = Arc::new(self.open_source().await?);
         self.context.reshape(&self.transforms).into_iter().next().map_or(Ok(()), Err)?;
         let context = &self.context;
         if let Some(letters) = &context.letters {
@@ -172,6 +181,10 @@ impl Engine {
         let kept = kept.await?;
         let is_lasting = self.is_lasting(&kept).await?;
 
+        if self.again && kept[0].as_ref().is_some_and(|now| self.has_started_again(now)) {
+            tracing::info!(pipeline = context.name(), "another instance has started over; going on with that run");
+            self.again = false;
+        }
         let source: Arc<str> = context.catalog.identity.as_str().into();
         let epoch = kept.iter().flatten().map(|held| held.epoch).max().unwrap_or(0) + u64::from(self.again);
         context.epoch.store(epoch, std::sync::atomic::Ordering::Relaxed);
@@ -239,7 +252,13 @@ impl Engine {
         }
     }
 
-    fn start_writers(&self, from: &Resume) -> (Feed, JoinSet<Result<()>>) {
+    /// Whether instances can share a copy. Two targets could not both commit under one lock.
+    async fn is_shared(&self) -> bool {
+        self.outlets.len() == 1 && self.outlets[0].lock().await.target.shared().is_some()
+    }
+
+    fn start_writers(&self, from: &Resume, is_shared: bool) -> (Feed, JoinSet<Result<()>>) {
+        let (mut askers, requests): (Vec<_>, Vec<_>) = self.outlets.iter().map(|_| mpsc::unbounded_channel()).unzip();
         let (senders, receivers): (_, Vec<_>) = self.outlets.iter().map(|_| mpsc::unbounded_channel()).unzip();
         let lettered = self.context.letters.as_ref().map_or(0, |letters| letters.last_batch());
         let batches = from.held.iter().map(|held| held.letters.batch).fold(lettered, u64::max);
@@ -252,11 +271,15 @@ impl Engine {
             counts: self.counts.clone(),
             barriers: watch::Sender::new(Barriers { passed: vec![0; self.outlets.len()], ..Barriers::default() }),
             durable: self.durable.clone(),
+            requests: askers.pop().filter(|_| is_shared),
+            has_company: Arc::default(),
         };
         let mut writers = JoinSet::new();
-        for (index, queue) in receivers.into_iter().enumerate() {
+        for (index, (queue, requests)) in receivers.into_iter().zip(requests).enumerate() {
             let (outlet, held, feed) = (self.outlets[index].clone(), from.held[index].clone(), feed.clone());
-            writers.spawn(async move { writer::run(&mut *outlet.lock().await, index, held, queue, &feed).await });
+            writers.spawn(
+                async move { writer::run(&mut *outlet.lock().await, index, held, queue, requests, &feed).await },
+            );
         }
         (feed, writers)
     }

@@ -39,6 +39,16 @@ impl Outlet {
         }
     }
 
+    /// Opens the target as a partner's, and returns its checkpoint if partners are let in.
+    pub(super) async fn join(&mut self, context: &Context) -> Result<Option<Checkpoint>> {
+        let mut context = context.clone();
+        context.target = self.name.as_str().into();
+        match self.target.shared() {
+            Some(target) => target.join(&context).await,
+            None => Ok(None),
+        }
+    }
+
     /// Replaces the checkpoint of an open target, outside any writer. The `letters` of a context are saved with it.
     pub(super) async fn reset(&mut self, checkpoint: &Checkpoint, letters: Option<&Context>) -> Result<()> {
         self.target.commit(checkpoint).await?.await?;

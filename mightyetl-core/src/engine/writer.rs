@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, sleep_until};
 
-use super::feed::{Feed, Item, count_rows};
+use super::feed::{Feed, Item, Request, count_rows};
 use super::outlet::Outlet;
 use super::state::StateFile;
 use crate::{Batch, Checkpoint, Durable, Lane, Result, Target};
@@ -27,6 +27,7 @@ pub(super) async fn run(
     index: usize,
     held: Arc<Checkpoint>,
     queue: mpsc::UnboundedReceiver<Item>,
+    requests: mpsc::UnboundedReceiver<Request>,
     feed: &Feed,
 ) -> Result<()> {
     let (commits, pending) = mpsc::unbounded_channel();
@@ -46,7 +47,7 @@ pub(super) async fn run(
         commits,
     };
     let confirm = confirm(pending, outlet.state_file.as_ref(), &outlet.name, index, feed);
-    tokio::try_join!(writer.run(queue), confirm).map(drop)
+    tokio::try_join!(writer.run(queue, requests), confirm).map(drop)
 }
 
 struct Writer<'a> {
@@ -69,7 +70,11 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    async fn run(mut self, mut queue: mpsc::UnboundedReceiver<Item>) -> Result<()> {
+    async fn run(
+        mut self,
+        mut queue: mpsc::UnboundedReceiver<Item>,
+        mut requests: mpsc::UnboundedReceiver<Request>,
+    ) -> Result<()> {
         let turns = Arc::new(Semaphore::new(1));
         let next_turn = || async { turns.clone().acquire_owned().await.expect("the semaphore is never closed") };
         let mut more_follows = false;
@@ -86,6 +91,10 @@ impl Writer<'_> {
                 biased;
                 turn = turn, if due.is_some() => {
                     self.commit(turn).await?;
+                    continue;
+                }
+                Some(request) = requests.recv(), if self.open_transactions.is_empty() => {
+                    request(self.target.shared().expect("only a shared target is asked")).await?;
                     continue;
                 }
                 item = queue.recv() => item,
@@ -109,8 +118,9 @@ impl Writer<'_> {
     }
 
     fn finish(&mut self) -> Result<()> {
-        // What was left for a resumed run is no fair sample.
-        if let Some(letters) = self.feed.context.letters.as_ref().filter(|_| self.held.lanes.is_empty()) {
+        // What was left for a resumed run, or by partners, is no fair sample.
+        let is_whole = self.held.lanes.is_empty() && !self.feed.has_company();
+        if let Some(letters) = self.feed.context.letters.as_ref().filter(|_| is_whole) {
             letters.finish(self.feed.context.status.borrow().rows_read)?;
         }
         (self.checkpoint.finished, self.changed) = (true, true);

@@ -8,15 +8,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mightyetl_core::{Error, Feed, Offset, Phase, Result, Resume};
+use mightyetl_core::copy::{Stage, announce_all, notify_dropped, notify_ready};
+use mightyetl_core::{Error, Feed, Phase, Result, Resume};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::catalog::{self, Survey};
-use super::ledger::{Ledger, Stage};
+use super::ledger::{Ledger, set_header};
 use super::lock::Lock;
-use super::preflight::{Findings, Review, as_one};
-use super::session::{self, Session};
-use super::shape::{self, Shape};
+use super::preflight::{Findings, Review};
+use super::session::Session;
+use super::shape::Shape;
 use super::slot::{self, Gauge, Snapshot};
 use super::stream::{Follower, WAL, first_mark, held_timeline};
 use super::{Mode, copy, publication, roster};
@@ -54,19 +55,15 @@ pub(super) async fn run(
     let mode = session.config.mode;
     let mut ledger = Ledger::load(from)?;
     let slot = (mode != Mode::Copy).then(|| session.slot.clone());
-    let start_over = "start over with `mightyetl run FILE --again`";
     if ledger.header.as_ref().is_some_and(|header| header.slot != slot) {
         return Err(Error::fatal("the checkpoint was made with another `mode` or `slot`")
-            .with_remedy(format!("set them as they were, or {start_over}")));
+            .with_remedy("set them as they were, or start over with `mightyetl run FILE --again`"));
     }
-    if mode != Mode::Follow && ledger.has_newcomer(from) {
-        return Err(Error::fatal("one target has no checkpoint, and lacks the rows that were copied to the others")
-            .with_remedy(format!("give it a pipeline of its own, or {start_over}")));
-    }
+    ledger.check_targets(from, mode)?;
     let survey = Arc::new(survey);
     let Some(replication) = replication else {
         roster::admit(session, &mut ledger, &survey, &review, from.started_again());
-        ledger.set_header(None, false, Vec::new());
+        set_header(&mut ledger, None, false, Vec::new());
         ledger.save(out, None).await?;
         return copy::run(session, &mut ledger, None, out).await;
     };
@@ -119,7 +116,7 @@ impl Capture<'_> {
                 roster::take_over(session, &mut self.ledger, &self.survey, review);
             }
             // Durable first, or after a crash our own slot and tables would pass for another tool's, with no copy.
-            self.ledger.set_header(Some(session.slot.clone()), confirmed.is_none(), Vec::new());
+            set_header(&mut self.ledger, Some(session.slot.clone()), confirmed.is_none(), Vec::new());
             self.ledger.save(out, None).await?;
         }
         let is_reading = confirmed.is_some() || (self.temporary && self.survey.publication.is_some());
@@ -151,9 +148,9 @@ impl Capture<'_> {
             self.survey = Arc::new(catalog::survey(&session.sql, session).await?);
         }
         let incomplete = self.follower.incomplete();
-        roster::copy_again(&mut self.ledger, |name| self.temporary || incomplete.contains(name));
+        self.ledger.copy_again(|name| self.temporary || incomplete.contains(name));
         roster::admit(session, &mut self.ledger, &self.survey, review, from.started_again());
-        self.ledger.set_header(Some(session.slot.clone()), snapshot.is_some(), session.selection.patterns());
+        set_header(&mut self.ledger, Some(session.slot.clone()), snapshot.is_some(), session.selection.patterns());
         let first =
             (self.temporary || from.position(WAL).is_none()).then(|| (WAL, first_mark(self.follower.slot.1, start)));
         self.ledger.save(out, first).await?;
@@ -202,33 +199,20 @@ impl Capture<'_> {
             self.follower.during(copying).await?;
         }
 
-        let ends = || {
-            let held = out.durable().borrow().clone();
-            [held.position(WAL), held.furthest(WAL)].map(|end| end.map_or(Offset::default(), |end| end.offset))
-        };
-        let [least, furthest] = ends();
-        let mut at = furthest.0 + u64::from(furthest.1 > 0);
-        let copied = |entry: &&mut super::ledger::Entry| matches!(entry.stage, Stage::Copying(_));
-        if least != at.into() && self.ledger.tables.values_mut().filter(copied).any(|entry| entry.from < at) {
-            // The second pass needs one place, between transactions, at which every target stands.
+        let held = || out.durable().borrow().clone();
+        if let Some(at) = self.ledger.meeting_point(&held(), WAL) {
             self.follower.follow_to(at).await?;
-            at = ends()[1].0;
         }
-        let round = self.ledger.next_round();
-        for entry in self.ledger.tables.values_mut().filter(copied) {
-            entry.stage = if entry.from < at { Stage::Joining { at, round } } else { Stage::Live };
-        }
+        self.ledger.hand_over(&held(), WAL);
         self.save().await
     }
 
     /// Reads the log again for the tables that were copied while it ran on.
     async fn join(&mut self) -> Result<()> {
-        let joins_at = |stage: &Stage| if let Stage::Joining { at, .. } = stage { Some(*at) } else { None };
-        let Some(at) = self.ledger.tables.values().find_map(|entry| joins_at(&entry.stage)) else { return Ok(()) };
+        let Some(at) = self.ledger.joins_at() else { return Ok(()) };
         self.follower.rewind().await;
         self.follower.follow_to(at).await?;
-        let joined = self.ledger.tables.values_mut().filter(|entry| joins_at(&entry.stage).is_some());
-        joined.for_each(|entry| entry.stage = Stage::Live);
+        self.ledger.joined();
         self.save().await
     }
 
@@ -243,7 +227,7 @@ impl Capture<'_> {
         let review = self.follower.during(Review::of(session, survey)).await?;
         let blocking = review.blocking(session, survey, false);
         if !blocking.is_empty() {
-            return Err(as_one(blocking));
+            return Err(Error::first_of(blocking));
         }
         for problem in review.problems() {
             tracing::warn!(pipeline = out.context().name(), "a table is not ready to be read: {problem}");
@@ -253,7 +237,7 @@ impl Capture<'_> {
         let truncated = roster::emptied(&self.ledger, survey, |name| self.follower.take_truncated(name));
         let inspected = roster::inspect(session, &mut self.ledger, survey, &truncated, out.context());
         let gone = self.follower.during(inspected).await?;
-        self.follower.during(shape::notify_dropped(gone, survey.lsn, out)).await?;
+        self.follower.during(notify_dropped(gone, survey.lsn, out)).await?;
         roster::admit(session, &mut self.ledger, survey, &review, false);
         let all_ready = self.tell_definitions(&review).await?;
         self.save().await?;
@@ -275,24 +259,15 @@ impl Capture<'_> {
                 && table.published.is_some()
                 && review.is_ready(table)
         });
-        let shapes = live.map(|table| Shape::of(session, table)).collect::<Result<Vec<_>>>()?;
+        let schemas = live.map(|table| Ok(Shape::of(session, table)?.schema)).collect::<Result<Vec<_>>>()?;
         // The stream has told of any table that changed since, and may have told of a later definition than this.
-        let quiet = shapes.iter().filter(|shape| !self.follower.has_passed(&shape.table.name, self.survey.lsn));
+        let quiet = schemas.iter().filter(|schema| !self.follower.has_passed(&schema.table.name, self.survey.lsn));
         let quiet: Vec<_> = quiet.cloned().collect();
         let position = out.durable().borrow().furthest(WAL).map_or(0, |position| position.offset.0);
-        self.follower.during(shape::announce_all(&quiet, position, out)).await?;
+        self.follower.during(announce_all(&quiet, position, out)).await?;
 
-        let (held, mut ready, mut all_ready) = (out.durable().borrow().clone(), Vec::new(), true);
-        for Shape { table, fingerprint, .. } in shapes {
-            let entry = self.ledger.tables.get_mut(&table.name).expect("it is live");
-            let told = Some(session::fingerprint(&(fingerprint, shape::announced_at(&held, &table.name))));
-            if shape::announced(&held, &table.name) != Some(fingerprint) {
-                all_ready = false;
-            } else if std::mem::replace(&mut entry.ready, told) != told {
-                ready.push(table);
-            }
-        }
-        self.follower.during(shape::notify_ready(&ready, position, out)).await?;
+        let (ready, all_ready) = self.ledger.newly_ready(schemas, &out.durable().borrow());
+        self.follower.during(notify_ready(&ready, position, out)).await?;
         Ok(all_ready)
     }
 

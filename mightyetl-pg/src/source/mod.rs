@@ -21,6 +21,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
+pub use mightyetl_core::copy::{Mode, OnDrift};
 use mightyetl_core::proof::SourceProof;
 use mightyetl_core::{Catalog, Context, Error, Feed, LogStatus, Result, Resume, Source, TableName, async_trait};
 use schemars::JsonSchema;
@@ -33,31 +34,6 @@ use self::preflight::Findings;
 pub use self::selection::Tables;
 use self::session::Session;
 use self::stream::{Follower, Link};
-
-/// What a [`PgSource`] reads.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    /// The existing rows, and then every change.
-    #[default]
-    CopyAndFollow,
-    /// The existing rows. It needs no slot and no replication privilege.
-    Copy,
-    /// The changes from the first run on, or from where an existing slot stands.
-    Follow,
-}
-
-/// What to do when a table's rows have changed in a way that the log does not carry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum OnDrift {
-    /// Empty the table in the targets and copy it again. The default, except in [`Mode::Follow`].
-    Copy,
-    /// Stop the pipeline. The default in [`Mode::Follow`].
-    Stop,
-    /// Log a warning and go on, for targets that want the log's events and not the table's state.
-    Ignore,
-}
 
 /// What a [`PgSource`] does about its publication.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -98,7 +74,8 @@ pub struct PgSource {
 /// What outlives a cancelled run, for the last acknowledgement.
 struct Open {
     session: Arc<Session>,
-    lock: Lock,
+    /// `None` in a partner.
+    lock: Option<Lock>,
     link: Link,
     /// Until the run takes them.
     findings: Option<Findings>,
@@ -143,7 +120,7 @@ struct Config {
 
 impl Config {
     fn on_drift(&self) -> OnDrift {
-        self.on_drift.unwrap_or(if self.mode == Mode::Follow { OnDrift::Stop } else { OnDrift::Copy })
+        self.on_drift.unwrap_or(OnDrift::default_for(self.mode))
     }
 
     /// The names of the slot and of the publication.
@@ -283,11 +260,10 @@ impl Source for PgSource {
             self.config = Config { mode: Mode::Copy, slot, copy_jobs: Some(1), ..self.config.clone() };
         }
         let session = Arc::new(self.connect(pipeline).await?);
-        let lock = Lock::wait(&session, pipeline).await?;
+        let lock = if pipeline.is_partner() { None } else { Some(Lock::wait(&session, pipeline).await?) };
         let strict = !self.reopened || self.config.mode == Mode::Copy;
-        let (catalog, findings) = session
-            .while_reachable(async { preflight::run(&session, strict).await.map_err(preflight::as_one) })
-            .await?;
+        let (catalog, findings) =
+            session.while_reachable(async { preflight::run(&session, strict).await.map_err(Error::first_of) }).await?;
         self.open = Some(Open { session, lock, link: Link::default(), findings: Some(findings) });
         self.reopened = true;
         Ok(catalog)
@@ -297,8 +273,13 @@ impl Source for PgSource {
         let not_open = || Error::fatal("the source is not open");
         let Open { session, lock, link, findings } = self.open.as_mut().ok_or_else(not_open)?;
         let findings = findings.take().ok_or_else(not_open)?;
+        let Some(lock) = lock else { return Box::pin(copy::run(session, &mut Ledger::load(&from)?, None, out)).await };
         let follower = Follower::new(session, link, &mut self.incomplete, out);
         session.while_reachable(Box::pin(capture::run(session, follower, lock, findings, &from, out))).await
+    }
+
+    fn partner(&self) -> Option<Box<dyn Source>> {
+        (self.config.mode != Mode::Follow).then(|| Box::new(Self { reopened: true, ..self.config.clone().into() }) as _)
     }
 
     async fn close(&mut self, durable: &Resume) {
@@ -312,7 +293,7 @@ impl Source for PgSource {
         Ok(preflight::run(&self.connect(pipeline).await.map_err(|error| vec![error])?, true).await?.0)
     }
 
-    async fn log_status(&self, pipeline: &Context) -> Result<Option<LogStatus>> {
+    async fn log_status(&self, pipeline: &Context, _: &Resume) -> Result<Option<LogStatus>> {
         match self.config.mode {
             Mode::Copy => Ok(None),
             _ => slot::measure(&self.connect(pipeline).await?).await,

@@ -36,7 +36,7 @@ pub(super) async fn run(session: &Session, strict: bool) -> Result<(Catalog, Fin
         problems.extend(review.blocking(session, &survey, strict));
         let read = |table: &&Definition| review.is_ready(table) && (table.published.is_some() || !survey.is_foreign());
         let ready = survey.tables.values().filter(read);
-        let tables = ready.map(|table| Ok(Shape::of(session, table)?.table)).collect::<Result<Vec<_>>>()?;
+        let tables = ready.map(|table| Ok(Shape::of(session, table)?.schema.table)).collect::<Result<Vec<_>>>()?;
         Ok((tables, Findings { survey, review, replication: connected.and_then(Result::ok) }))
     };
     let (tables, findings) = looked.await.map_err(|error| vec![error])?;
@@ -61,18 +61,6 @@ pub(super) async fn run(session: &Session, strict: bool) -> Result<(Catalog, Fin
         tables,
     };
     Ok((catalog, findings))
-}
-
-/// The first problem, with word of the others.
-pub(super) fn as_one(mut problems: Vec<Error>) -> Error {
-    let first = problems.swap_remove(0);
-    match (problems.len(), first.remedy()) {
-        (others @ 1.., Some(remedy)) => {
-            let remedy = format!("{remedy}\n  `mightyetl check FILE` lists this problem and {others} more");
-            first.with_remedy(remedy)
-        }
-        _ => first,
-    }
 }
 
 /// `refusal` is why a replication connection could not be made.

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use mightyetl_core::copy::Stage;
 use mightyetl_core::proof::{SourceProof, SourceRows};
 use mightyetl_core::{Catalog, Error, Offset, Result, Resume, Table, async_trait};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
 use super::catalog::Survey;
-use super::ledger::{Ledger, Stage};
+use super::ledger::Ledger;
 use super::preflight::Findings;
 use super::session::Session;
 use super::stream::WAL;
@@ -27,7 +28,7 @@ pub(super) struct Origin {
 
 impl Origin {
     pub(super) async fn new(session: Session) -> Result<Self> {
-        let (catalog, Findings { survey, .. }) = preflight::run(&session, true).await.map_err(preflight::as_one)?;
+        let (catalog, Findings { survey, .. }) = preflight::run(&session, true).await.map_err(Error::first_of)?;
         Ok(Self { session, catalog, survey })
     }
 

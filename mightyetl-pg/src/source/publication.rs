@@ -208,7 +208,8 @@ pub(super) async fn edit(session: &Session, statements: &[String], change: impl 
 pub(super) async fn request_copy(session: &Session, table: &str, was_read: bool) -> Result<()> {
     let survey = catalog::survey(&session.sql, session).await?;
     let names: Vec<_> = survey.tables.keys().collect();
-    let name = Pattern::parse(table, DEFAULT_SCHEMA)?.pick(&names, |name| name).filter(|_| !table.trim().ends_with('*'));
+    let name =
+        Pattern::parse(table, DEFAULT_SCHEMA)?.pick(&names, |name| name).filter(|_| !table.trim().ends_with('*'));
     let name = name.map(ToString::to_string).or_else(|| was_read.then(|| table.into()));
     let name = name.ok_or_else(|| Error::config(format!("the pipeline reads no table named {table}")))?;
     if survey.publication.is_none() {

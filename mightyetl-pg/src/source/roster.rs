@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use mightyetl_core::copy::Stage;
 use mightyetl_core::{Context, Result, TableName};
 
 use super::catalog::{Definition, Survey};
 use super::drift::{self, Footprint};
-use super::ledger::{Entry, Ledger, Stage};
+use super::ledger::{Entry, Ledger};
 use super::preflight::Review;
 use super::session::Session;
 use super::{Mode, OnDrift};
@@ -53,14 +54,6 @@ pub(super) fn admit(session: &Session, ledger: &mut Ledger, survey: &Survey, rev
 pub(super) fn take_over(session: &Session, ledger: &mut Ledger, survey: &Survey, review: &Review) {
     admit(session, ledger, survey, review, false);
     ledger.tables.values_mut().for_each(|entry| entry.stage = Stage::Live);
-}
-
-pub(super) fn copy_again(ledger: &mut Ledger, chosen: impl Fn(&TableName) -> bool) {
-    for (_, entry) in ledger.tables.iter_mut().filter(|(name, _)| chosen(name)) {
-        if !matches!(entry.stage, Stage::Left | Stage::Pending { .. }) {
-            entry.stage = Stage::Pending { wipe: true };
-        }
-    }
 }
 
 /// The tables whose every file is new, and which the stream has `truncated`.

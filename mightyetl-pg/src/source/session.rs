@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mightyetl_core::{Error, Result};
+use mightyetl_core::{Error, Result, copy};
 use secrecy::ExposeSecret;
 use serde::Deserialize;
 use tokio::sync::watch;
@@ -47,9 +47,7 @@ impl Session {
     pub(super) async fn connect(config: &Config, pipeline: &str) -> Result<Self> {
         let selection = config.selection()?;
         let (slot, publication) = config.names(pipeline)?;
-        if config.copy_jobs.is_some_and(|jobs| !(1..=64).contains(&jobs)) {
-            return Err(Error::config("`copy_jobs` must be from 1 to 64"));
-        }
+        copy::check_jobs(config.copy_jobs)?;
 
         // With this search path names print in full, and no user's function can stand in for a built-in one.
         let settings = Settings::parse(config.url.expose_secret())?
@@ -113,6 +111,13 @@ struct Place {
 
 pub(super) async fn log_end(client: &Client) -> Result<u64> {
     Ok(select_one::<Place>(client, &format!("SELECT {LOG_END} AS lsn")).await?.lsn)
+}
+
+/// A place in the log past every transaction that is visible, even one that committed asynchronously.
+pub(super) async fn past_visible(client: &Client) -> Result<u64> {
+    let end = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() - '0/0' + 1
+        ELSE pg_current_wal_insert_lsn() - '0/0' END";
+    Ok(select_one::<Place>(client, &format!("SELECT {end} AS lsn")).await?.lsn)
 }
 
 /// An array literal of OIDs.

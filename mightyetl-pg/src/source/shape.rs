@@ -2,23 +2,18 @@
 
 use std::sync::Arc;
 
+use mightyetl_core::copy::Schema;
 use mightyetl_core::structure::Structure;
 use mightyetl_core::value::{Token, array};
-use mightyetl_core::{
-    Batch, Cell, Column, Draft, Error, Feed, Lane, Offset, Op, Position, Result, Resume, Table, TableName, Transaction,
-    Type,
-};
+use mightyetl_core::{Cell, Column, Draft, Error, Result, Table, TableName, Type};
 
 use super::Mode;
 use super::catalog::{Attribute, Definition};
-use super::session::{Session, fingerprint};
-use crate::clock::now_us;
+use super::session::Session;
 
 #[derive(Clone)]
 pub(super) struct Shape {
-    pub(super) table: Arc<Table>,
-    /// Tells this schema from any other that the table has had.
-    pub(super) fingerprint: u64,
+    pub(super) schema: Schema,
     has_money: bool,
 }
 
@@ -53,13 +48,9 @@ impl Shape {
                     .with_remedy("add it to the column list; a generated column can be in a key from PostgreSQL 18")
             })?);
         }
-        let described = table.columns.iter();
-        let described =
-            described.map(|column| (column.id, &column.name, &column.declared_type, column.nullable, &column.default));
         Ok(Self {
-            fingerprint: fingerprint(&(described.collect::<Vec<_>>(), &table.key, &table.structure)),
             has_money: table.columns.iter().any(|column| matches!(innermost(&column.ty), Type::Money { .. })),
-            table: Arc::new(table),
+            schema: Schema::new(Arc::new(table)),
         })
     }
 
@@ -73,13 +64,13 @@ impl Shape {
     #[inline]
     pub(super) fn text<'b>(&self, bytes: &'b [u8]) -> Result<&'b str> {
         simdutf8::basic::from_utf8(bytes)
-            .map_err(|_| Error::fatal("the server sent text that is not UTF-8").in_table(&self.table.name))
+            .map_err(|_| Error::fatal("the server sent text that is not UTF-8").in_table(&self.schema.table.name))
     }
 
     /// Adds the value of the column at `index`, as the server printed it.
     #[inline]
     pub(super) fn push(&self, draft: &mut Draft<'_>, index: usize, text: &str) -> Result<()> {
-        if self.has_money && matches!(innermost(&self.table.columns[index].ty), Type::Money { .. }) {
+        if self.has_money && matches!(innermost(&self.schema.table.columns[index].ty), Type::Money { .. }) {
             return self.push_money(draft, index, text);
         }
         draft.push(Cell::Value(text));
@@ -88,68 +79,10 @@ impl Shape {
 
     #[cold]
     fn push_money(&self, draft: &mut Draft<'_>, index: usize, text: &str) -> Result<()> {
-        let unreadable = || Error::fatal("a malformed money value").in_table(&self.table.name);
-        draft.push(Cell::Value(&plain_money(&self.table.columns[index].ty, text).ok_or_else(unreadable)?));
+        let unreadable = || Error::fatal("a malformed money value").in_table(&self.schema.table.name);
+        draft.push(Cell::Value(&plain_money(&self.schema.table.columns[index].ty, text).ok_or_else(unreadable)?));
         Ok(())
     }
-
-    /// Adds an [`Op::Schema`] at `offset`, and records that the targets know this schema as of `known_at` in the log.
-    pub(super) fn announce(&self, batch: &mut Batch, offset: Offset, known_at: Offset, lsn: u64) -> Result<()> {
-        batch.mark(announcement_lane(&self.table.name), Position::new(known_at, self.fingerprint.to_string()));
-        batch.start(Op::Schema, &self.table, offset).at(lsn).finish()
-    }
-}
-
-/// Tells the targets, outside the stream, of those schemas that are new to them, and waits until that is durable.
-pub(super) async fn announce_all(shapes: &[Shape], lsn: u64, out: &Feed) -> Result<()> {
-    let held = out.durable().borrow().clone();
-    let mut new = shapes.iter().filter(|shape| announced(&held, &shape.table.name) != Some(shape.fingerprint));
-    send_notices(out, |batch, offset| new.try_for_each(|shape| shape.announce(batch, offset, lsn.into(), lsn))).await
-}
-
-/// Tells the targets that tables are ready, and waits until that is durable.
-pub(super) async fn notify_ready(tables: &[Arc<Table>], lsn: u64, out: &Feed) -> Result<()> {
-    send_notices(out, |batch, offset| {
-        tables.iter().try_for_each(|table| batch.start(Op::Ready, table, offset).at(lsn).finish())
-    })
-    .await
-}
-
-/// Tells the targets that tables are gone, and waits until that is durable.
-pub(super) async fn notify_dropped(names: Vec<TableName>, lsn: u64, out: &Feed) -> Result<()> {
-    let drop = |batch: &mut Batch, offset, name| {
-        batch.forget(announcement_lane(&name));
-        batch.start(Op::Drop, &Arc::new(Table::new(name, [])), offset).at(lsn).finish()
-    };
-    send_notices(out, |batch, offset| names.into_iter().try_for_each(|name| drop(batch, offset, name))).await
-}
-
-async fn send_notices(out: &Feed, fill: impl FnOnce(&mut Batch, Offset) -> Result<()>) -> Result<()> {
-    const LANE: &str = "notices";
-    let offset = out.durable().borrow().furthest(LANE).map_or(1, |position| position.offset.0 + 1);
-    let (mut batch, mut now) = (Batch::new(LANE), Transaction::default());
-    now.time_us = now_us();
-    batch.begin(now);
-    fill(&mut batch, offset.into())?;
-    if !batch.is_empty() {
-        out.send(batch).await?;
-        out.flush().await?;
-    }
-    Ok(())
-}
-
-/// Where in the log the targets were last told of a table's schema.
-pub(super) fn announced_at(held: &Resume, table: &TableName) -> Option<Offset> {
-    Some(held.position(&announcement_lane(table))?.offset)
-}
-
-/// The fingerprint of the schema that every target was last told of.
-pub(super) fn announced(held: &Resume, table: &TableName) -> Option<u64> {
-    held.position(&announcement_lane(table))?.detail.as_ref()?.parse().ok()
-}
-
-fn announcement_lane(table: &TableName) -> Lane {
-    format!("schema:{table}").into()
 }
 
 /// The columns that reach the targets: those that the log carries, less those that the user left out.

@@ -64,7 +64,10 @@ impl Runner {
         let again = format!("POST /api/cdc/start?again={}", self.name);
         let failure = failure.map(|failure| failure.replace("mightyetl run FILE --again", &again));
         State {
-            running: matches!(phase, Phase::Standby | Phase::Waiting | Phase::Copying | Phase::Streaming),
+            running: matches!(
+                phase,
+                Phase::Standby | Phase::Helping | Phase::Waiting | Phase::Copying | Phase::Streaming
+            ),
             phase,
             caught_up: status.caught_up,
             rows_written: runs.earlier.rows_written + status.rows_written.values().sum::<u64>(),

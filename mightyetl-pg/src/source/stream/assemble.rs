@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt::Write;
 
+use mightyetl_core::copy::Stage;
 use mightyetl_core::{Batch, Cell, Draft, Error, Lane, Limits, Offset, Op, Result, Table, Transaction};
 
 use super::WAL;
@@ -10,7 +11,6 @@ use super::history::History;
 use super::route::{Route, Router, Tracked};
 use crate::clock::now_us;
 use crate::pgoutput::{Field, Message, Old, Tuple};
-use crate::source::ledger::Stage;
 
 /// What the caller has to do about a message. Until it is `Done`, the message counts as not yet seen.
 pub(super) enum Step {
@@ -209,9 +209,9 @@ impl Assembler {
             return Ok(false);
         }
         self.enter(offset.0 < table.entry.overlap_until);
-        if table.announced != Some(route.shape.fingerprint) {
-            table.announced = Some(route.shape.fingerprint);
-            route.shape.announce(&mut self.batch, offset, offset, lsn)?;
+        if table.announced != Some(route.shape.schema.fingerprint) {
+            table.announced = Some(route.shape.schema.fingerprint);
+            route.shape.schema.announce(&mut self.batch, offset, offset, lsn)?;
         }
         Ok(true)
     }
@@ -258,7 +258,7 @@ impl Assembler {
         if old.iter().chain(&new).any(|tuple| tuple.len() != route.width) {
             return Err(Error::fatal("the server sent a row that does not fit its relation").in_table(&table.name));
         }
-        let mut draft = self.batch.start(op, &route.shape.table, offset).at(lsn);
+        let mut draft = self.batch.start(op, &route.shape.schema.table, offset).at(lsn);
         if let Some(old) = old {
             // In a partial old row, a null only says that the column was not sent.
             let sent = |field| if !whole && matches!(field, Field::Null) { Field::Unchanged } else { field };
@@ -301,7 +301,7 @@ impl Assembler {
             }
         }
         for route in emptied {
-            self.batch.start(Op::Truncate, &route.shape.table, offset).at(lsn).finish()?;
+            self.batch.start(Op::Truncate, &route.shape.schema.table, offset).at(lsn).finish()?;
         }
         Ok(Step::Done)
     }

@@ -4,11 +4,12 @@
 //! transactions at the same LSNs. So the checkpoint names the last transaction that the server sent, and the stream
 //! starts there if the slot still has it: that one must come again, and nothing else before the checkpoint.
 
+use mightyetl_core::copy::{decode, encode};
 use mightyetl_core::{Error, Lane, Offset, Position, Result, Resume};
 use serde::{Deserialize, Serialize};
 
 use crate::Lsn;
-use crate::source::{ledger, slot};
+use crate::source::slot;
 
 /// The lane of the log.
 pub(in crate::source) const WAL: &str = "wal";
@@ -31,12 +32,12 @@ struct Mark {
 }
 
 pub(in crate::source) fn first_mark(timeline: u32, lsn: u64) -> Position {
-    Position::new(lsn, ledger::encode(&Mark { timeline, last: lsn, time_us: None }))
+    Position::new(lsn, encode(&Mark { timeline, last: lsn, time_us: None }))
 }
 
 /// The timeline and LSN of the target that is furthest along.
 pub(in crate::source) fn held_timeline(held: &Resume) -> Result<Option<(u32, u64)>> {
-    held.furthest(WAL).map(|position| Ok((ledger::decode::<Mark>(position)?.timeline, position.offset.0))).transpose()
+    held.furthest(WAL).map(|position| Ok((decode::<Mark>(position)?.timeline, position.offset.0))).transpose()
 }
 
 pub(super) struct History {
@@ -55,13 +56,8 @@ impl History {
             .position(WAL)
             .zip(held.furthest(WAL))
             .ok_or_else(|| Error::fatal("a target has no place in the log"))?;
-        let mark = Mark { timeline, ..ledger::decode(least)? };
-        Ok(Self {
-            held: least.offset,
-            mark,
-            expected: Some((ledger::decode(furthest)?, furthest.offset)),
-            awaited: false,
-        })
+        let mark = Mark { timeline, ..decode(least)? };
+        Ok(Self { held: least.offset, mark, expected: Some((decode(furthest)?, furthest.offset)), awaited: false })
     }
 
     /// Where to ask the server to start.
@@ -98,7 +94,7 @@ impl History {
     }
 
     pub(super) fn position(&self, offset: Offset) -> Position {
-        Position::new(offset, ledger::encode(&self.mark))
+        Position::new(offset, encode(&self.mark))
     }
 }
 

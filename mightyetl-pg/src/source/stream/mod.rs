@@ -13,6 +13,7 @@ mod route;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use mightyetl_core::copy::{Stage, catch_up_lane};
 use mightyetl_core::{Error, Feed, Phase, Result, TableName};
 use tokio::sync::watch;
 
@@ -23,7 +24,7 @@ pub(super) use self::link::Link;
 use self::pace::Pace;
 use self::route::{Router, Tracked};
 use super::catalog::{Survey, qualified};
-use super::ledger::{Ledger, Stage, catch_up_lane};
+use super::ledger::Ledger;
 use super::session::Session;
 use super::{OnDrift, drift, slot};
 use crate::Lsn;

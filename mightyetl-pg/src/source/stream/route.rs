@@ -6,15 +6,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use mightyetl_core::copy::{Stage, announced};
 use mightyetl_core::value::{Token, array};
 use mightyetl_core::{Error, Result, Resume, TableName, Type};
 use serde::Deserialize;
 
 use crate::pgoutput::{Field, Relation, RelationColumn, Tuple};
 use crate::source::catalog::{self, Attribute, Definition, Survey};
-use crate::source::ledger::{Entry, Ledger, Stage};
+use crate::source::ledger::{Entry, Ledger};
 use crate::source::session::{Session, select};
-use crate::source::shape::{Shape, announced, innermost};
+use crate::source::shape::{Shape, innermost};
 use crate::source::types::Types;
 
 /// The number of a column that the catalog no longer has under its name.
@@ -53,7 +54,7 @@ impl Route {
         let unknown = |&column: &usize| {
             let field = row.iter().nth(self.pick.as_ref().map_or(column, |pick| pick[column]));
             let Some(Field::Text(text)) = field else { return false };
-            !knows_labels(&self.shape.table.columns[column].ty, &String::from_utf8_lossy(text))
+            !knows_labels(&self.shape.schema.table.columns[column].ty, &String::from_utf8_lossy(text))
         };
         !self.enums.is_empty() && commit >= self.known_at && self.enums.iter().any(unknown)
     }
