@@ -1,0 +1,78 @@
+//! Proves that the server's log is the one that the checkpoint was made from.
+//!
+//! A server restored from a backup has the same name, and in time writes other transactions under the same GTIDs and
+//! offsets. So a place says when its file was begun and when its last transaction committed, and both must be found
+//! again for as long as the file is there.
+
+use mightyetl_core::{Result, Resume};
+
+use super::Log;
+use crate::mysql::binlog::Event;
+use crate::mysql::source::place::{self, FILE_START, Place, file_number, gap};
+use crate::mysql::source::session::Session;
+
+const RESTORED: &str = "it was restored from a backup, its log was reset, or it is another server";
+
+pub(in crate::mysql::source) async fn check(session: &Session, held: &Resume, end: &Place) -> Result<()> {
+    let mut places = Place::held(held)?;
+    places.sort_by_key(|(offset, _)| *offset);
+    places.dedup_by_key(|(offset, _)| *offset);
+    for (offset, place) in &places {
+        if place.server == end.server {
+            same_files(session, place).await?;
+        } else if place.gtids.is_none() {
+            return Err(gap("another server has the address, and without GTIDs the checkpoint means nothing there"));
+        } else if offset.1 > 0 {
+            return Err(gap("another server has the address, and a target has only part of a transaction"));
+        }
+        // On the same server a transaction can be read a moment before it counts as executed.
+        let is_proven = place.server == end.server && place.last.is_some() && place.file == end.file;
+        if !is_proven && place.gtids.as_ref().zip(end.gtids.as_ref()).is_some_and(|(held, all)| !all.covers(held)) {
+            return Err(gap(format!(
+                "the server lacks transactions that were read: it was promoted before it had them, {RESTORED}"
+            )));
+        }
+    }
+    Ok(())
+}
+
+async fn same_files(session: &Session, place: &Place) -> Result<()> {
+    let other = || gap(format!("the server's log up to {place} is not the one that was read: {RESTORED}"));
+    let files = place::files(session).await?;
+    let Some((_, size)) = files.iter().find(|(file, _)| *file == place.file) else {
+        let purged = files.first().is_some_and(|(first, _)| file_number(first) > file_number(&place.file));
+        return match (purged, &place.gtids) {
+            // Whether anything after these is gone too, the server will say.
+            (true, Some(_)) => Ok(()),
+            (true, None) => Err(gap(format!("the server has purged {}, which the pipeline still needs", place.file))),
+            (false, _) => Err(other()),
+        };
+    };
+    let last = place.last.filter(|(start, _)| *start <= u32::MAX.into());
+    let start = last.map_or(FILE_START, |(start, _)| start);
+    if *size < place.offset.max(start + 1) {
+        return Err(other());
+    }
+    if place.born.is_none() && last.is_none() {
+        return Ok(());
+    }
+    let probe = async {
+        let mut log = Log::open(session, Place::in_file(session, &place.file, start)).await?;
+        loop {
+            let raw = log.next().await?;
+            let time_us = match log.read(&raw)?.0 {
+                Event::Other if log.place.born.is_none() || last.is_some() => continue,
+                Event::Begin(begin) => Some(begin.time_us),
+                _ => None,
+            };
+            return Ok(
+                time_us == last.map(|(_, time_us)| time_us) && place.born.is_none_or(|_| place.born == log.place.born)
+            );
+        }
+    };
+    match probe.await {
+        Ok(true) => Ok(()),
+        Err::<_, mightyetl_core::Error>(error) if error.is_transient() => Err(error),
+        _ => Err(other()),
+    }
+}
