@@ -5,6 +5,8 @@ mod consumer;
 #[cfg(feature = "full")]
 mod dead_letters;
 mod debezium;
+#[cfg(feature = "mysql")]
+mod debezium_mysql;
 #[cfg(all(feature = "file", feature = "http", feature = "script", feature = "sql"))]
 mod declarative;
 #[cfg(feature = "full")]
@@ -15,6 +17,8 @@ mod files;
 mod load;
 mod memory_replica;
 mod pgbench;
+#[cfg(feature = "file")]
+mod php;
 mod proof;
 mod resume;
 mod rules;

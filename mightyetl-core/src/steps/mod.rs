@@ -29,6 +29,7 @@ pub(crate) mod numeral;
 mod options;
 mod outbox;
 mod pass;
+mod php;
 mod plan;
 mod rules;
 mod shape;
@@ -47,6 +48,7 @@ pub use locale::{Ambiguous, Locale};
 pub use mask::Mask;
 pub(crate) use names::{find_column, names_table};
 pub use outbox::Outbox;
+pub use php::PhpToJson;
 pub use rules::Rules;
 pub use shape::{Compute, DropColumns, Key, Rename, Select};
 pub use sieve::{Filter, Validate};
@@ -65,6 +67,7 @@ pub fn register(registry: Registry) -> Registry {
         .step("locale", Locale::checked)
         .step("mask", Mask::checked)
         .step("outbox", Outbox::checked)
+        .step("php_to_json", PhpToJson::checked)
         .step("rename", Rename::checked)
         .step("rules", Rules::checked)
         .step("select", Select::checked)

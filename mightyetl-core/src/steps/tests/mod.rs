@@ -1,3 +1,4 @@
+mod php;
 mod properties;
 mod streams;
 mod tables;
