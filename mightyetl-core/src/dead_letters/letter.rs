@@ -69,7 +69,7 @@ struct Field {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Origin {
     pub(crate) system: String,
-    database: String,
+    pub(crate) database: String,
     pub(crate) finite: bool,
     position: u64,
     transaction: Option<u64>,

@@ -40,7 +40,7 @@ impl Engine {
             // The file may be gone by now, and a pipe is.
             true => {
                 let tables = tables.into_values().flatten().collect();
-                Catalog { system: origin.system, tables, finite: true, ..Catalog::default() }
+                Catalog { system: origin.system, database: origin.database, tables, finite: true, ..Catalog::default() }
             }
             false => self.open_alone().await?,
         });

@@ -11,17 +11,17 @@ use crate::error::from_sql;
 use crate::sql::ident;
 use crate::target::schema;
 
-pub(crate) struct Replica(pub(crate) Connection);
+pub(crate) struct Replica(pub(crate) Connection, pub(crate) schema::Origin);
 
 #[async_trait]
 impl TargetProof for Replica {
     async fn rows<'a>(&'a self, table: &'a Table) -> Result<Box<dyn TargetRows + 'a>> {
-        let rows = PgRows::open(&self.0, &schema::destination(&table.name), table, "true").await?;
+        let rows = PgRows::open(&self.0, &self.1.destination(&table.name), table, "true").await?;
         Ok(Box::new(PgRows { is_target: true, ..rows }))
     }
 
     async fn complete(&self, tables: &[Arc<Table>]) -> Result<Vec<Result<String>>> {
-        schema::complete(&self.0, tables).await
+        schema::complete(&self.0, &self.1, tables).await
     }
 }
 

@@ -60,6 +60,10 @@ impl Failure {
         if let Some(table) = plan.as_ref().map(|plan| plan.name.clone()).or(named) {
             error = error.in_table(table);
         }
+        let is_nul = server.message().contains("0x00") || server.detail().is_some_and(|it| it.starts_with("\\u0000"));
+        if is_nul && matches!(server.code().code(), "22021" | "22P05") {
+            error = error.context("Postgres cannot hold a NUL character in text or jsonb");
+        }
         let column = match (server.column(), &call, &plan) {
             (Some(column), ..) => Some(column),
             (None, Some(call), _) if is_of_value(&server) => probe(client, undo, call, server.code()).await,
@@ -83,7 +87,9 @@ fn is_of_value(server: &DbError) -> bool {
 
 fn remedy(server: &DbError) -> Option<&'static str> {
     Some(match server.code().code() {
-        "22021" | "22P05" => "remove the character from the value, or give the target's database the encoding UTF8",
+        "22021" | "22P05" => {
+            "remove the character from the value or, unless it is a NUL, give the target's database the encoding UTF8"
+        }
         _ if is_of_value(server) => "change the column's type in the target so that it takes the value, and run again",
         "23502" => "drop NOT NULL from the column in the target, or give it a default, and run again",
         "23503" => {

@@ -137,10 +137,10 @@ impl Target for PgTarget {
         checkpoints::read(&*self.connect().await?, pipeline.name()).await
     }
 
-    async fn proof(&self, _: &Context) -> Result<Option<Box<dyn TargetProof>>> {
+    async fn proof(&self, pipeline: &Context) -> Result<Option<Box<dyn TargetProof>>> {
         let connection = self.connect().await?;
         server::configure(&connection).await?;
-        Ok(Some(Box::new(Replica(connection))))
+        Ok(Some(Box::new(Replica(connection, schema::Origin::of(pipeline.catalog())))))
     }
 
     async fn remove(&self, pipeline: &Context) -> Result<Vec<String>> {

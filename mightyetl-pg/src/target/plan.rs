@@ -8,7 +8,7 @@ use serde::Deserialize;
 use tokio_postgres::Client;
 
 use super::encode::Binary;
-use super::schema::{destination, spelling};
+use super::schema::spelling;
 use super::server::Server;
 use super::statement::Statements;
 use crate::sql::{ident, literal, qualified, select};
@@ -94,7 +94,7 @@ struct Index {
 
 impl Plan {
     pub(super) async fn load(client: &Client, server: &Server, table: &Arc<Table>, upserts: bool) -> Result<Self> {
-        let name = destination(&table.name);
+        let name = server.origin.destination(&table.name);
         let refuse = |cause: &str| Error::fatal(cause).in_table(&name);
         let found = select::<Described>(client, &query(&name)).await?.pop().filter(|it| matches!(it.kind, 'r' | 'p'));
         let found = found.ok_or_else(|| refuse("the target has no such table").with_remedy("create it"))?;

@@ -6,7 +6,7 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
 use super::checkpoints;
-use super::schema::destination;
+use super::schema::Origin;
 use crate::error::from_sql;
 use crate::sql::{ident, literal, qualified, select, select_one};
 
@@ -23,6 +23,8 @@ pub(super) struct Server {
     /// Whether the pipeline's rows are records, as from a file, which may leave columns out or mix types in one.
     #[serde(skip)]
     pub(super) takes_records: bool,
+    #[serde(skip)]
+    pub(super) origin: Origin,
 }
 
 impl Server {
@@ -33,8 +35,9 @@ impl Server {
                 current_database() AS database, current_user AS user,
                 current_setting('transaction_read_only')::bool AS read_only,
                 1.5::money::text AS money, scale(1::money::numeric) AS money_scale";
-        let takes_records = pipeline.catalog().finite && pipeline.catalog().system != "postgresql";
-        let server = Self { takes_records, ..select_one(client, query).await? };
+        let origin = Origin::of(pipeline.catalog());
+        let takes_records = pipeline.catalog().finite && !origin.is_database();
+        let server = Self { takes_records, origin, ..select_one(client, query).await? };
         if server.version < 12 {
             return Err(Error::fatal(format!("the target is PostgreSQL {}", server.version))
                 .with_remedy("upgrade it to 12 or later"));
@@ -53,7 +56,7 @@ impl Server {
 
     /// Fails if writing to this table would write to one that the source reads.
     pub(super) fn refuse_source(&self, pipeline: &Context, table: &TableName) -> Result<()> {
-        let (catalog, table) = (pipeline.source_catalog(), destination(table));
+        let (catalog, table) = (pipeline.source_catalog(), self.origin.destination(table));
         let identity = format!("database {} of PostgreSQL system {}", self.database, self.system_id);
         if catalog.identity == identity && catalog.tables.iter().any(|read| read.name == table) {
             return Err(Error::fatal("the target is the source's own database, or a physical copy of it")
@@ -92,7 +95,8 @@ pub(super) async fn check(client: &Client, pipeline: &Context) -> Result<Vec<Err
     }
     let server = Server::inspect(client, pipeline).await?;
     let read = pipeline.catalog().tables.iter().filter(|_| !pipeline.has_steps());
-    let tables = read.map(|table| destination(&table.name)).chain([TableName::new("mightyetl", "checkpoints")]);
+    let tables = read.map(|table| server.origin.destination(&table.name));
+    let tables = tables.chain([TableName::new("mightyetl", "checkpoints")]);
     let tables = tables.map(|table| {
         format!("({}, {}, {})", literal(&table.schema), literal(&table.name), literal(&qualified(&table)))
     });

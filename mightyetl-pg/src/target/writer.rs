@@ -184,7 +184,7 @@ impl Writer {
 
     fn needs_key(&self, op: Op) -> bool {
         // A repeated key cannot be set aside once the rows are in, and only a database's own copy has none.
-        let may_repeat = self.pipeline.keeps_letters() && self.pipeline.catalog().system != "postgresql";
+        let may_repeat = self.pipeline.keeps_letters() && !self.server.origin.is_database();
         op != Op::Read || self.existing_rows == ExistingRows::Upsert || may_repeat
     }
 

@@ -9,17 +9,17 @@ use tokio_postgres::types::Type;
 
 use super::columns::Existing;
 use super::extras::{self, generated_definition};
-use super::{alter, alter_column, destination, run};
+use super::{Origin, alter, alter_column, run};
 use crate::error::from_sql;
 use crate::sql::{ident, qualified};
 
 /// Gives the target's tables whatever the source's have and they lack. Returns each statement, or why it failed.
-pub(crate) async fn complete(client: &Client, tables: &[Arc<Table>]) -> Result<Vec<Result<String>>> {
+pub(crate) async fn complete(client: &Client, origin: &Origin, tables: &[Arc<Table>]) -> Result<Vec<Result<String>>> {
     let mut outcomes = Vec::new();
     // A foreign key needs the unique constraints of other tables.
     for stage in [Stage::Columns, Stage::Indexes, Stage::Rules] {
         for table in tables {
-            for statement in lacking(client, table, stage).await? {
+            for statement in lacking(client, &origin.placed(table), stage).await? {
                 outcomes.push(match run(client, &statement).await {
                     Err(error) if error.is_transient() => return Err(error),
                     Err(error) => Err(error.context(format!("cannot run {statement}")).in_table(&table.name)),
@@ -39,7 +39,7 @@ enum Stage {
 }
 
 async fn lacking(client: &Client, table: &Table, stage: Stage) -> Result<Vec<String>> {
-    let name = destination(&table.name);
+    let name = table.name.clone();
     let Some(existing) = Existing::all(client, &name).await? else { return Ok(Vec::new()) };
     let query = "SELECT conname::text, regexp_replace(pg_get_constraintdef(oid), ' NOT VALID$', '')
             FROM pg_constraint WHERE conrelid = $1::regclass
@@ -66,7 +66,7 @@ async fn lacking(client: &Client, table: &Table, stage: Stage) -> Result<Vec<Str
 }
 
 fn columns(table: &Table, existing: &[Existing]) -> Vec<String> {
-    let (name, mut statements) = (destination(&table.name), Vec::new());
+    let (name, mut statements) = (table.name.clone(), Vec::new());
     let find = |column: &str| existing.iter().find(|has| has.name == column);
     for column in table.structure.generated.iter().filter(|column| find(&column.name).is_none_or(|has| !has.generated))
     {

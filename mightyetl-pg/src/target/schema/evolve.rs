@@ -80,7 +80,14 @@ pub(super) async fn follow(
                 let cause = format!("the column's type changed from {} to {} in the source", has.ty, column.ty);
                 return Err(refusal(&cause, &[retype]).in_column(&column.name));
             }
+            let outgrows_identity = column.needs_sequence() && !has.identity.is_empty();
+            if outgrows_identity {
+                run(client, &alter_column(table, &column.name, "DROP IDENTITY")).await?;
+            }
             run(client, &retype).await?;
+            if outgrows_identity {
+                column.set_default(client, table).await?;
+            }
         }
         if record.made && was.is_none_or(|was| was.default != column.default) {
             column.set_default(client, table).await?;

@@ -1,4 +1,6 @@
 //! The key, indexes and generated columns of a table that the pipeline made. All of them follow from its rows.
+//!
+//! The tables in here are [placed](super::Origin::placed).
 
 use std::collections::btree_map::Entry;
 
@@ -8,7 +10,7 @@ use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
 use super::record::{Key, Record};
-use super::{alter, attempt, destination, run};
+use super::{alter, attempt, run};
 use crate::error::from_sql;
 use crate::sql::{ident, qualified};
 
@@ -25,7 +27,7 @@ pub(super) fn generated_definition(column: &Generated) -> String {
 ///
 /// One whose values do arrive is a plain column until the cutover, so that it cannot differ from the source's.
 pub(super) fn generated(table: &Table, native: bool) -> Vec<(u32, String, Extra)> {
-    let name = destination(&table.name);
+    let name = table.name.clone();
     let computed = table.structure.generated.iter().filter(|column| native && table.column(&column.name).is_none());
     let extra = |column: &Generated| {
         let definition = generated_definition(column);
@@ -37,7 +39,7 @@ pub(super) fn generated(table: &Table, native: bool) -> Vec<(u32, String, Extra)
 
 /// The indexes, and the constraints that come with one, apart from the key's.
 pub(super) fn indexes(table: &Table) -> impl Iterator<Item = (&String, Extra)> {
-    let (name, structure) = (destination(&table.name), &table.structure);
+    let (name, structure) = (table.name.clone(), &table.structure);
     let constraints = structure.constraints.iter().filter(|constraint| constraint.indexed).map(|constraint| {
         let create = alter(&name, format!("ADD CONSTRAINT {} {}", ident(&constraint.name), constraint.definition));
         (&constraint.name, Extra { create, drop: drop_constraint(&name, &constraint.name) })
@@ -105,7 +107,7 @@ fn is_column(drop: &str) -> bool {
 }
 
 pub(super) async fn build_key(client: &Client, table: &Table, record: &mut Record) -> Result<()> {
-    let (name, structure, columns) = (destination(&table.name), &table.structure, key_columns(table));
+    let (name, structure, columns) = (table.name.clone(), &table.structure, key_columns(table));
     let mut primary_keys =
         structure.constraints.iter().filter(|constraint| constraint.definition.starts_with("PRIMARY KEY"));
     let is_primary = structure.key_name.as_ref().is_none_or(|key| primary_keys.any(|primary| primary.name == *key));
@@ -128,7 +130,7 @@ pub(super) async fn build_key(client: &Client, table: &Table, record: &mut Recor
 /// Drops the key if the source's is now another. The next change builds that.
 pub(super) async fn drop_outdated_key(client: &Client, table: &Table, record: &mut Record) -> Result<()> {
     match record.key.take_if(|key| key.columns != key_columns(table)) {
-        Some(key) => run(client, &drop_constraint(&destination(&table.name), &key.constraint)).await,
+        Some(key) => run(client, &drop_constraint(&table.name, &key.constraint)).await,
         None => Ok(()),
     }
 }

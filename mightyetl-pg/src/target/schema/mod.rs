@@ -11,6 +11,7 @@ mod columns;
 mod complete;
 mod evolve;
 mod extras;
+mod origin;
 mod record;
 mod types;
 
@@ -25,6 +26,7 @@ use tokio_postgres::Client;
 
 use self::columns::{Existing, Wanted};
 pub(crate) use self::complete::complete;
+pub(crate) use self::origin::Origin;
 use self::record::Record;
 pub(crate) use self::record::remove;
 use self::types::Types;
@@ -59,11 +61,6 @@ pub enum Ddl {
     DropTable,
 }
 
-/// Where a source's table goes.
-pub(crate) fn destination(name: &TableName) -> TableName {
-    TableName::new(if name.schema.is_empty() { "public" } else { &name.schema }, &name.name)
-}
-
 /// The target's name for a column of `table`: its own, or else the one that differs only in case or outer spaces.
 pub(crate) fn spelling<'n>(
     name: &'n str,
@@ -90,6 +87,7 @@ pub(crate) struct Tables {
     pipeline: String,
     changes: SchemaChanges,
     forbidden: Vec<Ddl>,
+    origin: Origin,
     /// Whether the source's SQL is ours too.
     native: bool,
     types: Types,
@@ -106,11 +104,13 @@ impl Tables {
         changes: SchemaChanges,
         forbidden: &[Ddl],
     ) -> Result<Self> {
+        let origin = Origin::of(pipeline.catalog());
         Ok(Self {
             pipeline: pipeline.name().into(),
             changes,
             forbidden: forbidden.into(),
-            native: pipeline.catalog().system == "postgresql",
+            native: origin.is_database(),
+            origin,
             types: Types::new(connection.settings().clone()),
             records: record::load(connection, pipeline.name()).await?,
             current: HashMap::new(),
@@ -129,17 +129,17 @@ impl Tables {
     /// Makes the table, or brings it in line with this definition.
     pub(crate) async fn prepare(&mut self, client: &Client, table: &Arc<Table>) -> Result<()> {
         if self.current.get(&table.name).is_none_or(|current| current != table) {
-            self.reconcile(client, table).await.map_err(|error| error.in_table(&table.name))?;
+            self.reconcile(client, &self.origin.placed(table)).await.map_err(|error| error.in_table(&table.name))?;
         }
         self.current.insert(table.name.clone(), table.clone());
         Ok(())
     }
 
     async fn reconcile(&mut self, client: &Client, table: &Table) -> Result<()> {
-        let name = destination(&table.name);
+        let name = table.name.clone();
         let mut wanted = Wanted::all(table, self.native)?;
         let (existing, recorded) = (Existing::all(client, &name).await?, self.records.get(&name).cloned());
-        if let Some(existing) = existing.as_ref().filter(|_| !self.native) {
+        if let Some(existing) = existing.as_ref().filter(|_| !self.origin.is_postgres()) {
             for column in &mut wanted {
                 column.name = spelling(&column.name, table, existing.iter().map(|has| &*has.name))?.to_owned();
             }
@@ -191,7 +191,7 @@ impl Tables {
         plain: &str,
         record: &mut Record,
     ) -> Result<()> {
-        let name = destination(&table.name);
+        let name = table.name.clone();
         *record = Record { made: true, loaded: true, ..Record::default() };
         // Generated columns take their places among the others, unless they need something that the target lacks.
         let generated = extras::generated(table, self.native);
@@ -206,12 +206,13 @@ impl Tables {
 
     /// Builds the key of a table that it made, which changes are looked up by. Returns whether it did so just now.
     pub(crate) async fn ensure_key(&mut self, client: &Client, table: &Table) -> Result<bool> {
-        let name = destination(&table.name);
+        let name = self.origin.destination(&table.name);
         match self.records.get(&name) {
             Some(record) if record.stale => Err(stale(table)),
             Some(record) if record.made && record.key.is_none() && !table.key.is_empty() => {
                 let mut record = record.clone();
-                extras::build_key(client, table, &mut record).await.map_err(|error| error.in_table(&table.name))?;
+                let built = extras::build_key(client, &self.origin.placed(table), &mut record).await;
+                built.map_err(|error| error.in_table(&table.name))?;
                 self.save(client, name, record).await.map(|()| true)
             }
             _ => Ok(false),
@@ -222,10 +223,11 @@ impl Tables {
     pub(crate) async fn ready(&mut self, client: &Client, table: &Arc<Table>) -> Result<()> {
         self.prepare(client, table).await?;
         self.ensure_key(client, table).await?;
-        let name = destination(&table.name);
+        let name = self.origin.destination(&table.name);
         let mut record = Record { ready: true, ..self.records[&name].clone() };
         if record.made {
-            extras::build(client, table, self.native, &mut record)
+            origin::warn_of_untranslated(table);
+            extras::build(client, &self.origin.placed(table), self.native, &mut record)
                 .await
                 .map_err(|error| error.in_table(&table.name))?;
         }
@@ -234,7 +236,7 @@ impl Tables {
 
     /// Notes that a copy starts over. It loads faster without indexes, and may break unique ones until it is ready.
     pub(crate) async fn emptied(&mut self, client: &Client, table: &Table) -> Result<()> {
-        let name = destination(&table.name);
+        let name = self.origin.destination(&table.name);
         let Some(mut record) = self.records.get(&name).cloned() else { return Ok(()) };
         record.stale = false;
         extras::drop_indexes(client, &name, &mut record).await?;
@@ -242,7 +244,7 @@ impl Tables {
     }
 
     pub(crate) async fn dropped(&mut self, client: &Client, source: &TableName) -> Result<()> {
-        let name = destination(source);
+        let name = self.origin.destination(source);
         let Some(record) = self.records.get(&name) else { return Ok(()) };
         if Existing::all(client, &name).await?.is_some() {
             let statement = format!("DROP TABLE {}", qualified(&name));
@@ -267,11 +269,11 @@ impl Tables {
 
     /// Whether the pipeline has put rows of its own into a table.
     pub(crate) fn is_loaded(&self, source: &TableName) -> bool {
-        self.records.get(&destination(source)).is_some_and(|record| record.loaded)
+        self.records.get(&self.origin.destination(source)).is_some_and(|record| record.loaded)
     }
 
     pub(crate) async fn set_loaded(&mut self, client: &Client, source: &TableName) -> Result<()> {
-        let name = destination(source);
+        let name = self.origin.destination(source);
         let record = Record { loaded: true, ..self.records.get(&name).cloned().unwrap_or_default() };
         self.save(client, name, record).await
     }
