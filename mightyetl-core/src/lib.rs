@@ -4,10 +4,12 @@
 //! [`Checkpoint`] how far it has got, and the source resumes from there.
 
 pub mod admission;
+pub mod apply;
 mod batch;
 mod change;
 mod checkpoint;
 mod context;
+pub mod copy;
 mod dead_letters;
 mod descriptor;
 mod engine;

@@ -9,9 +9,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::BufMut;
+use mightyetl_core::apply::{Action, Cells, collapse, keeps_key};
 use mightyetl_core::{Cell, Change, Error, Result, TableName};
 
-use super::collapse::{Action, Cells, collapse, keeps_key};
 use super::encode::{TextArray, text_field};
 use super::pipe::{Call, Job};
 use super::plan::Plan;

@@ -1,12 +1,9 @@
 //! Finds the rows that the server refuses, and writes the rest.
-//!
-//! Rows are tried together behind a savepoint. The server does not say which row it refused, so after a refusal each
-//! half is tried by itself, in order.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use mightyetl_core::{Batch, Change, Context, Result, Sequel, TableName};
+use mightyetl_core::apply::Culprits;
+use mightyetl_core::{Change, Context, Result, TableName};
 
 use super::apply::{self, Constrained};
 use super::pipe::{Catch, Job, Pipe, Tried};
@@ -20,44 +17,17 @@ pub(super) async fn write<'p>(
     follows: &mut bool,
     plan_of: impl Fn(&TableName) -> &'p Arc<Plan> + Copy,
 ) -> Result<()> {
-    // What to write in place of a row, if anything, by its index.
-    let mut revised = HashMap::<usize, Option<Batch>>::new();
-    let mut pending = Vec::from_iter(std::iter::once(0..rows.len()));
-    while let Some(range) = pending.pop() {
-        for index in range.clone().take_while(|_| *follows) {
-            let Some(change) = current(rows, &revised, index) else { continue };
-            match pipeline.sequel(change)? {
-                Sequel::Write => {}
-                Sequel::Upsert => _ = revised.insert(index, Some(Batch::upserting(rows[index])?)),
-                Sequel::Withhold => _ = revised.insert(index, None),
-            }
-        }
-        let part: Vec<_> = range.clone().filter_map(|index| current(rows, &revised, index)).collect();
-        if part.is_empty() {
-            continue;
-        }
+    let (mut culprits, mut is_first) = (Culprits::new(rows, pipeline, follows), true);
+    while let Some(part) = culprits.next_part()? {
         // A single row goes by itself, so a refusal that is only due to the order of a set rejects nothing.
-        let as_sets = apply::gains_from_sets(&part, plan_of) && range.len() == rows.len();
+        let as_sets = std::mem::take(&mut is_first) && apply::gains_from_sets(&part, plan_of);
         let jobs = apply::jobs(&part, if as_sets { Constrained::AsSets } else { Constrained::InOrder }, plan_of)?;
         let catch = if part.len() == 1 { Catch::Row } else { Catch::Rows };
         match pipe.request(|answer| Job::Try(jobs, catch, answer)).await?.await? {
             Tried::Stand => {}
-            Tried::Refused(error) => {
-                pipeline.reject_in_order(part[0], error)?;
-                *follows = true;
-            }
-            Tried::Undone => {
-                let middle = range.start.midpoint(range.end);
-                pending.extend([middle..range.end, range.start..middle]);
-            }
+            Tried::Refused(error) => culprits.reject(error)?,
+            Tried::Undone => culprits.split(),
         }
     }
     Ok(())
-}
-
-fn current<'a>(rows: &[Change<'a>], revised: &'a HashMap<usize, Option<Batch>>, index: usize) -> Option<Change<'a>> {
-    match revised.get(&index) {
-        None => Some(rows[index]),
-        Some(batch) => batch.as_ref()?.iter().next(),
-    }
 }

@@ -2,7 +2,6 @@
 
 mod apply;
 mod checkpoints;
-mod collapse;
 mod culprits;
 mod encode;
 mod failure;

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use mightyetl_core::apply::Destination;
 use mightyetl_core::{Error, JsonRows, Result, Table, TableName, Type};
 use serde::Deserialize;
 use tokio_postgres::Client;
@@ -174,6 +175,28 @@ impl Plan {
 
     pub(super) fn is_for(&self, table: &Arc<Table>) -> bool {
         Arc::ptr_eq(&self.table, table) || self.table == *table
+    }
+}
+
+impl Destination for Plan {
+    fn key(&self) -> &[usize] {
+        &self.key
+    }
+
+    fn written(&self) -> &[usize] {
+        &self.written
+    }
+
+    fn upserts(&self) -> bool {
+        self.upserts
+    }
+
+    fn sparse(&self) -> bool {
+        self.sparse
+    }
+
+    fn cascaded(&self) -> bool {
+        self.cascaded
     }
 }
 

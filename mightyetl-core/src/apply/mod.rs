@@ -1,0 +1,53 @@
+//! The parts of a database target that are the same for every database. None does any I/O.
+
+mod collapse;
+mod culprits;
+mod schema;
+
+use std::sync::Arc;
+
+pub use collapse::{Action, Cells, Net, collapse, keeps_key};
+pub use culprits::Culprits;
+pub use schema::{SchemaChanges, refusal, spelling, stale};
+
+/// How a target's table takes the rows of a source's. Columns are given by their indexes in the source's table.
+pub trait Destination {
+    /// The columns that identify a row, if any do.
+    fn key(&self) -> &[usize];
+
+    /// The columns that the target does not compute.
+    fn written(&self) -> &[usize];
+
+    /// Whether a new row overwrites the one with its key.
+    fn upserts(&self) -> bool;
+
+    /// Whether a new row may leave columns to their defaults.
+    fn sparse(&self) -> bool;
+
+    /// Whether a foreign key's action may have changed a row before the source's change of it arrives.
+    fn cascaded(&self) -> bool {
+        false
+    }
+}
+
+impl<D: Destination> Destination for Arc<D> {
+    fn key(&self) -> &[usize] {
+        D::key(self)
+    }
+
+    fn written(&self) -> &[usize] {
+        D::written(self)
+    }
+
+    fn upserts(&self) -> bool {
+        D::upserts(self)
+    }
+
+    fn sparse(&self) -> bool {
+        D::sparse(self)
+    }
+
+    fn cascaded(&self) -> bool {
+        D::cascaded(self)
+    }
+}
