@@ -9,6 +9,7 @@
 //! | `kafka` (default) | `KafkaTarget`, and compiles librdkafka |
 //! | `kafka-ssl`, `kafka-ssl-vendored` | TLS and SCRAM for Kafka, on the system's OpenSSL or a bundled one |
 //! | `kafka-gssapi` | Kerberos for Kafka |
+//! | `mysql` | `MySqlSource` and `MySqlTarget`, for MySQL and MariaDB |
 //! | `http` | `HttpSource` and `HttpTarget` |
 //! | `sql` | `SqlSource` and `SqlStep`, on PostgreSQL and, with `sqlite`, on SQLite |
 //! | `sqlite` | `SqliteTarget`, and compiles SQLite |
@@ -26,6 +27,8 @@ pub mod server;
 pub use mightyetl_connectors::file::{self, FileSource, FileStep, FileTarget};
 #[cfg(feature = "http")]
 pub use mightyetl_connectors::http::{self, HttpSource, HttpTarget};
+#[cfg(feature = "mysql")]
+pub use mightyetl_connectors::mysql::{self, MySqlSource, MySqlTarget};
 #[cfg(feature = "script")]
 pub use mightyetl_connectors::script::{self, ScriptSource, ScriptStep, ScriptTarget};
 #[cfg(feature = "sql")]
@@ -44,6 +47,8 @@ pub fn registry() -> Registry {
     let registry = registry.target("stdout", Ok::<Stdout, _>);
     #[cfg(feature = "postgres")]
     let registry = registry.source("postgres", Ok::<PgSource, _>).target("postgres", Ok::<PgTarget, _>);
+    #[cfg(feature = "mysql")]
+    let registry = registry.source("mysql", MySqlSource::checked).target("mysql", Ok::<MySqlTarget, _>);
     #[cfg(feature = "kafka")]
     let registry = registry.target("kafka", Ok::<KafkaTarget, _>);
     #[cfg(feature = "http")]
@@ -67,7 +72,7 @@ pub fn registry() -> Registry {
     let registry = registry.letter_store("postgres", Ok::<PgLetters, _>);
     #[cfg(feature = "kafka")]
     let registry = registry.letter_store("kafka", Ok::<KafkaLetters, _>);
-    let optional = ["file", "http", "kafka", "postgres", "script", "sql", "sqlite"];
+    let optional = ["file", "http", "kafka", "mysql", "postgres", "script", "sql", "sqlite"];
     optional.into_iter().fold(registry, |registry, name| registry.feature(name, name))
 }
 
