@@ -4,6 +4,7 @@
 pub(crate) mod binlog;
 pub(crate) mod catalog;
 pub(crate) mod error;
+mod proof;
 pub(crate) mod settings;
 pub(crate) mod source;
 pub(crate) mod sql;

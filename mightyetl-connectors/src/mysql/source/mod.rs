@@ -17,6 +17,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use mightyetl_core::copy::{Mode, OnDrift, check_jobs};
+use mightyetl_core::proof::SourceProof;
 use mightyetl_core::selection::{Selection, Tables};
 use mightyetl_core::{Catalog, Context, Error, Feed, LogStatus, Result, Resume, Source, async_trait};
 use schemars::JsonSchema;
@@ -244,6 +245,10 @@ impl Source for MySqlSource {
             return Ok(());
         }
         requests::make(&self.connect(pipeline).await?, table).await
+    }
+
+    async fn proof(&self, pipeline: &Context) -> Result<Option<Box<dyn SourceProof>>> {
+        Ok(Some(Box::new(super::proof::Original::new(self.origin(pipeline).await?).await?)))
     }
 
     async fn remove(&self, pipeline: &Context, _held: &Resume) -> Result<Vec<String>> {

@@ -123,7 +123,7 @@ impl Slot {
     }
 
     /// Appends the condition that the column holds this cell: byte for byte if `exact`.
-    pub(super) fn condition(&self, cell: Cell<'_>, exact: bool, out: &mut String) -> Result<()> {
+    pub(crate) fn condition(&self, cell: Cell<'_>, exact: bool, out: &mut String) -> Result<()> {
         if cell.value().is_none() {
             out.extend([&self.sql, " IS NULL"]);
             return Ok(());

@@ -17,6 +17,7 @@ use std::fmt;
 
 use mightyetl_core::apply::SchemaChanges;
 use mightyetl_core::copy::SharedTarget;
+use mightyetl_core::proof::TargetProof;
 use mightyetl_core::{Batch, Checkpoint, Context, Durable, Error, ExistingRows, Holds, Result, Target, async_trait};
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
@@ -152,6 +153,11 @@ impl Target for MySqlTarget {
 
     async fn peek(&self, pipeline: &Context) -> Result<Option<Checkpoint>> {
         checkpoints::read(&mut self.connect().await?.0, pipeline.name()).await
+    }
+
+    async fn proof(&self, _: &Context) -> Result<Option<Box<dyn TargetProof>>> {
+        let (conn, server) = self.connect().await?;
+        Ok(Some(Box::new(super::proof::Replica::new(conn, server, self.settings()?.database()).await?)))
     }
 
     async fn remove(&self, pipeline: &Context) -> Result<Vec<String>> {
