@@ -5,6 +5,7 @@
 mod broker;
 mod cases;
 mod contenders;
+mod mysql;
 mod process;
 mod replica;
 mod report;
@@ -27,11 +28,11 @@ const ENVIRONMENT: &str = "Environment:
                           Our CPU time then includes that program's, and our memory is that program's
   TMPDIR                  Where the servers keep their data";
 
-/// Measures mightyetl side by side with its peers, on Postgres 18 and Apache Kafka.
+/// Measures mightyetl side by side with its peers, on Postgres 18, MySQL 8.4, MariaDB and Apache Kafka.
 #[derive(Parser)]
 #[command(name = "scripts/bench", bin_name = "scripts/bench", after_help = ENVIRONMENT)]
 struct Options {
-    /// The cases to run [default: all but memory]
+    /// The cases to run [default: all but map, memory and legacy]
     cases: Vec<Case>,
     /// Prints one JSON object a line instead of a table
     #[arg(long)]
@@ -42,12 +43,19 @@ struct Options {
     /// Runs this workload instead of the case's usual ones; may be repeated
     #[arg(long = "workload", value_name = "NAME")]
     workloads: Vec<String>,
+    /// Gives migrate, migrate-php, binlog and legacy this many rows, a multiple of 1,000, and a JVM only one warm-up
+    #[arg(long, value_parser = thousands)]
+    rows: Option<u64>,
     /// Leaves the peers out
     #[arg(long, conflicts_with = "only_peers")]
     only_ours: bool,
     /// Leaves mightyetl out
     #[arg(long)]
     only_peers: bool,
+}
+
+fn thousands(text: &str) -> Result<u64, &'static str> {
+    text.parse().ok().filter(|rows| *rows > 0 && rows % 1000 == 0).ok_or("it has to be a multiple of 1000")
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -66,6 +74,14 @@ enum Case {
     Replica,
     /// Existing rows into another Postgres, against pg_dump piped to psql
     Copy,
+    /// A MariaDB table into Postgres, against pgloader
+    Migrate,
+    /// A MariaDB table into another MariaDB, with a PHP column turned into JSON, against Spring Batch
+    MigratePhp,
+    /// A backlog in MySQL's binlog into Kafka, against Debezium
+    Binlog,
+    /// 73 million rows from MariaDB through steps into Postgres, killed once, resumed and verified, without a peer
+    Legacy,
     /// A CSV file through three steps into Postgres, against psql's \copy
     Csv,
     /// What each step adds to a row, without a peer
@@ -87,6 +103,10 @@ impl Case {
             Self::Verify => cases::verify::WORKLOADS,
             Self::Replica => cases::backlog::WORKLOADS,
             Self::Copy => cases::snapshot::WORKLOADS,
+            Self::Migrate => cases::migrate::WORKLOADS,
+            Self::MigratePhp => cases::migrate::PHP_WORKLOADS,
+            Self::Binlog => cases::binlog::WORKLOADS,
+            Self::Legacy => cases::legacy::WORKLOADS,
             Self::Csv => cases::csv::WORKLOADS,
             Self::Steps => cases::steps::WORKLOADS,
             Self::Batch => cases::batch::WORKLOADS,
@@ -117,10 +137,19 @@ impl Bench {
         case.workloads().iter().filter(move |each| self.wants(case) && chosen(each))
     }
 
+    /// A workload at the size that `--rows` asks for.
+    fn sized(&self, workload: &Workload) -> Workload {
+        let rows = self.options.rows.unwrap_or(workload.rows);
+        Workload { rows, deletes: workload.deletes * rows / workload.rows, ..*workload }
+    }
+
     /// Whether the JVM that a contender needs has worked long enough to have compiled its hot code. A broker that has
     /// not takes three times the CPU, from whichever contender is running.
     fn is_warm(&self, contender: Contender) -> bool {
         match contender {
+            _ if self.options.rows.is_some() => true,
+            // One run of millions of rows does that.
+            Contender::SpringBatch => true,
             Contender::Debezium => process::cpu_seconds(self.debezium.pid()) > 45.0,
             _ => LazyCell::get(&self.broker).is_none_or(|broker| process::cpu_seconds(broker.server.pid()) > 30.0),
         }
@@ -168,6 +197,9 @@ fn main() {
             Case::Replica,
             Case::Copy,
             Case::Verify,
+            Case::Migrate,
+            Case::MigratePhp,
+            Case::Binlog,
             Case::Batch,
             Case::Csv,
             Case::Steps,
@@ -192,6 +224,9 @@ fn main() {
     cases::snapshot::run(&bench);
     cases::verify::run(&bench);
     cases::replica::run(&bench);
+    cases::migrate::run(&bench);
+    cases::binlog::run(&bench);
+    cases::legacy::run(&bench);
     cases::batch::run(&bench);
     cases::csv::run(&bench);
     cases::steps::run(&bench);

@@ -59,6 +59,13 @@ impl Process {
         Usage { seconds, cpu_seconds, rss_mib: self.rss_mib }
     }
 
+    /// Ends it with SIGKILL, as dropping it does.
+    pub fn kill(mut self) -> Usage {
+        assert!(self.is_running(), "the contender ended early");
+        let (seconds, cpu_seconds) = (self.start.elapsed().as_secs_f64(), cpu_seconds(self.child.id()));
+        Usage { seconds, cpu_seconds, rss_mib: self.rss_mib }
+    }
+
     /// Asks for a graceful stop, and waits for it.
     pub fn terminate(mut self) -> Usage {
         assert!(self.is_running(), "the contender ended early");

@@ -15,9 +15,7 @@ pub struct Replica<'s> {
 
 impl<'s> Replica<'s> {
     pub fn of(source: &'s Source) -> Self {
-        let builder = Postgres::builder().version(18);
-        let server = SETTINGS.iter().fold(builder, |builder, (name, value)| builder.setting(name, value)).start();
-        Self { server, source, expected: digest(source, &source.db) }
+        Self { server: server(&[]), source, expected: digest(source, &source.db) }
     }
 
     /// Measures `work`, which gets the run's name and a new database, and then compares that with the source.
@@ -42,6 +40,12 @@ impl<'s> Replica<'s> {
         let result = source.workload.events() as f64 / usage.seconds;
         Sample { result, cpu_s: usage.cpu_seconds, rss_mib: usage.rss_mib, postgres_cpu_s, target_cpu_s }
     }
+}
+
+/// A Postgres to write to, with these settings over the usual ones.
+pub fn server(settings: &[(&str, &str)]) -> Postgres {
+    let builder = Postgres::builder().version(18);
+    SETTINGS.iter().chain(settings).fold(builder, |builder, (name, value)| builder.setting(name, value)).start()
 }
 
 /// The count and a checksum of each table's rows, and its number of indexes.

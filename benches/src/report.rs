@@ -14,6 +14,7 @@ pub struct Sample {
     pub result: f64,
     pub cpu_s: f64,
     pub rss_mib: f64,
+    /// That of the source's server, whichever it is.
     pub postgres_cpu_s: f64,
     pub target_cpu_s: f64,
 }
@@ -40,7 +41,7 @@ impl fmt::Display for Sample {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { result, cpu_s, rss_mib, postgres_cpu_s, target_cpu_s } = self;
         write!(f, "{result:.1}; {rss_mib:.0} MiB; CPU {cpu_s:.2} s, ")?;
-        write!(f, "Postgres {postgres_cpu_s:.2} s, target {target_cpu_s:.2} s")
+        write!(f, "source {postgres_cpu_s:.2} s, target {target_cpu_s:.2} s")
     }
 }
 
@@ -69,6 +70,8 @@ impl Line {
         let (unit, decimals) = match self.case {
             "latency" | "map latency" => ("ms", 1),
             "batch latency" => ("ms", 2),
+            "legacy" => ("rows/min", 0),
+            "legacy run" | "legacy verify" => ("s", 1),
             "steps" => ("ns/row", 0),
             "map memory" => ("bytes/row", 0),
             _ => ("rows/s", 0),
@@ -138,7 +141,7 @@ impl Report {
         if self.json {
             return;
         }
-        let head = "case,workload,peer,ours / theirs,unit,ratio,CPU s,peak MiB,Postgres CPU s,target CPU s";
+        let head = "case,workload,peer,ours / theirs,unit,ratio,CPU s,peak MiB,source CPU s,target CPU s";
         let mut rows = vec![head.split(',').map(String::from).collect::<Vec<_>>()];
         rows.extend(self.lines.borrow().iter().map(|line| line.cells().to_vec()));
         let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);

@@ -1,10 +1,11 @@
-/// Data in Postgres, and what must come out of it.
+/// Data in a source, and what must come out of it.
 #[derive(Clone, Copy)]
 pub struct Workload {
     pub name: &'static str,
     /// Whether it runs without being named.
     pub usual: bool,
     /// Run in turn after `schema.sql`. They create the publication `p`, and a slot if there is a backlog.
+    /// The cases on MySQL and MariaDB run theirs in their own way.
     pub scripts: &'static [&'static str],
     /// The changes or rows, apart from the one in the table `done`. Scripts see this as `:rows`.
     pub rows: u64,

@@ -2,10 +2,13 @@
 
 pub mod backlog;
 pub mod batch;
+pub mod binlog;
 pub mod csv;
 pub mod latency;
+pub mod legacy;
 pub mod map;
 pub mod memory;
+pub mod migrate;
 pub mod replica;
 pub mod snapshot;
 pub mod steps;

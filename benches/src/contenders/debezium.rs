@@ -1,8 +1,11 @@
 //! Debezium, tuned, in a JVM that earlier runs have warmed. Unless told otherwise it delivers at least once.
 
+use mightyetl_test_servers::MySqlDatabase;
+
 use crate::Bench;
 use crate::process::{Usage, peak_rss_mib};
 use crate::source::Source;
+use crate::workload::Workload;
 
 type Properties<'a> = [(&'a str, &'a str)];
 
@@ -39,6 +42,21 @@ pub fn drain(bench: &Bench, source: &Source, run: &str) -> Usage {
     let drained = with_properties(source, run, THROUGHPUT, |properties| {
         bench.debezium.drain(&source.db, &bench.broker.server, properties, records)
     });
+    Usage { seconds: drained.seconds, cpu_seconds: drained.cpu_seconds, rss_mib: rss_mib(bench) }
+}
+
+/// Reads the binlog from its start, which holds the tables' definitions and then the backlog.
+pub fn drain_binlog(bench: &Bench, source: &MySqlDatabase, workload: &Workload, run: &str) -> Usage {
+    let own = [
+        ("topic.prefix", run),
+        ("table.include.list", "public.orders,public.done"),
+        ("database.ssl.mode", "disabled"),
+        ("driver.allowPublicKeyRetrieval", "true"),
+        ("snapshot.mode", "configuration_based"),
+        ("snapshot.mode.configuration.based.start.stream", "true"),
+    ];
+    let (properties, records) = ([COMMON, THROUGHPUT, &own].concat(), workload.events() + workload.deletes);
+    let drained = bench.debezium.drain(source, &bench.broker.server, &properties, records);
     Usage { seconds: drained.seconds, cpu_seconds: drained.cpu_seconds, rss_mib: rss_mib(bench) }
 }
 

@@ -2,8 +2,10 @@
 
 pub mod debezium;
 pub mod ours;
+pub mod pgloader;
 pub mod postgres;
 mod recvlogical;
+pub mod spring_batch;
 
 use crate::Bench;
 use crate::process::{Usage, cpu_seconds};
@@ -22,6 +24,8 @@ pub enum Contender {
     Psql,
     Inserts,
     Unnest,
+    Pgloader,
+    SpringBatch,
 }
 
 impl Contender {
@@ -37,6 +41,8 @@ impl Contender {
             Self::Psql => "psql \\copy",
             Self::Inserts => "one INSERT a record",
             Self::Unnest => "bare unnest",
+            Self::Pgloader => "pgloader",
+            Self::SpringBatch => "spring batch",
         }
     }
 
@@ -55,9 +61,7 @@ impl Contender {
             Self::Debezium => debezium::drain(bench, source, &run),
             Self::Recvlogical => recvlogical::drain(source, &run),
             Self::OursAtLeastOnce | Self::DebeziumExactlyOnce => unreachable!("only latency compares guarantees"),
-            Self::Subscription | Self::Dump | Self::Psql | Self::Inserts | Self::Unnest => {
-                unreachable!("these write to Postgres")
-            }
+            _ => unreachable!("the others write to a database"),
         });
         if self == Self::Recvlogical {
             recvlogical::check_complete(source, &run);
@@ -72,10 +76,14 @@ impl Contender {
 
 /// The rate at which `work` gets through the workload, what it used, and what the servers used meanwhile.
 pub fn measure(bench: &Bench, source: &Source, work: impl FnOnce() -> Usage) -> Sample {
-    let servers = [source.db.server().pid(), bench.broker.server.pid()];
+    measure_on([source.db.server().pid(), bench.broker.server.pid()], source.workload.events(), work)
+}
+
+/// The same for any source and target, given their process ids.
+pub fn measure_on(servers: [u32; 2], rows: u64, work: impl FnOnce() -> Usage) -> Sample {
     let before = servers.map(cpu_seconds);
     let usage = work();
-    let result = source.workload.events() as f64 / usage.seconds;
+    let result = rows as f64 / usage.seconds;
     let [postgres_cpu_s, target_cpu_s] = [0, 1].map(|server| cpu_seconds(servers[server]) - before[server]);
     Sample { result, cpu_s: usage.cpu_seconds, rss_mib: usage.rss_mib, postgres_cpu_s, target_cpu_s }
 }

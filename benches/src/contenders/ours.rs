@@ -35,19 +35,41 @@ consume:
     config: {{{config}}}
 "
     );
-    let folder = tempfile::tempdir().expect("a temporary folder");
-    let file = folder.path().join("pipeline.yaml");
-    fs::write(&file, descriptor).expect("cannot write the descriptor");
-    (Process::spawn(command(&file).args(flags)), folder)
+    let descriptor = Descriptor::new(&descriptor);
+    (descriptor.spawn("run", flags), descriptor.0)
+}
+
+/// A descriptor in a temporary folder, which holds its state too.
+pub struct Descriptor(TempDir);
+
+impl Descriptor {
+    const FILE: &str = "pipeline.yaml";
+
+    pub fn new(text: &str) -> Self {
+        let folder = tempfile::tempdir().expect("a temporary folder");
+        fs::write(folder.path().join(Self::FILE), text).expect("cannot write the descriptor");
+        Self(folder)
+    }
+
+    /// Starts `mightyetl VERB` on it.
+    pub fn spawn(&self, verb: &str, flags: &[&str]) -> Process {
+        Process::spawn(program().arg(verb).arg(self.0.path().join(Self::FILE)).args(flags))
+    }
 }
 
 /// `mightyetl run` for a descriptor.
 pub fn command(descriptor: &Path) -> Command {
+    let mut command = program();
+    command.arg("run").arg(descriptor);
+    command
+}
+
+fn program() -> Command {
     let binary = std::env::current_exe().expect("our own path").with_file_name("mightyetl");
     let prefix = std::env::var("MIGHTYETL_BENCH_PREFIX").unwrap_or_default();
     let mut words = prefix.split_whitespace().map(Into::into).chain([binary]);
     let mut command = Command::new(words.next().expect("the binary is a word"));
-    command.args(words).arg("run").arg(descriptor);
+    command.args(words);
     command
 }
 

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 
 /// The folder of one of the things that `scripts/install` knows, installed first if it is lacking.
-pub(crate) fn installed(thing: &str) -> PathBuf {
+pub fn installed(thing: &str) -> PathBuf {
     static FOLDERS: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());
     let install = || {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/install");
@@ -20,7 +20,7 @@ pub(crate) fn installed(thing: &str) -> PathBuf {
 }
 
 /// A JVM with the jars and classes of an installed thing. One that is `quick` starts sooner and runs slower.
-pub(crate) fn java(thing: &str, quick: bool) -> Command {
+pub fn java(thing: &str, quick: bool) -> Command {
     let folder = installed(thing);
     let mut command = Command::new(folder.join("java"));
     command.arg("-cp").arg(format!("{0}/classes:{0}/lib/*", folder.display()));
