@@ -147,7 +147,12 @@ impl Settings {
 
     async fn open(&self) -> Result<Conn> {
         let tls = self.tls().await?;
-        let opened = match Conn::new(self.options().ssl_opts(tls)).await {
+        let opened = match Conn::new(self.options().ssl_opts(tls.clone())).await {
+            // The driver's switch for leaving the name unchecked has no effect, so expect the one that is there.
+            Err(error) if self.ssl_mode == SslMode::VerifyCa && presented_name(&error).is_some() => {
+                let tls = tls.map(|tls| tls.with_danger_tls_hostname_override(presented_name(&error)));
+                Conn::new(self.options().ssl_opts(tls)).await
+            }
             Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer))
                 if self.ssl_mode == SslMode::Preferred =>
             {
@@ -222,6 +227,19 @@ impl SslMode {
             }
         })
     }
+}
+
+/// A name in a certificate that was refused only for not naming the host.
+fn presented_name(error: &mysql_async::Error) -> Option<String> {
+    use rustls::CertificateError::NotValidForNameContext;
+    let mysql_async::Error::Io(mysql_async::IoError::Io(error)) = error else { return None };
+    let rustls::Error::InvalidCertificate(NotValidForNameContext { presented, .. }) =
+        error.get_ref()?.downcast_ref()?
+    else {
+        return None;
+    };
+    let mut names = presented.iter().filter_map(|it| it.strip_prefix("DnsName(").or(it.strip_prefix("IpAddress(")));
+    Some(names.next()?.trim_matches(['"', ')']).replace('*', "any"))
 }
 
 async fn read(path: &Path) -> Result<Vec<u8>> {

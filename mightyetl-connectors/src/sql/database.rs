@@ -21,10 +21,19 @@ pub(super) struct Dialect {
     pub(super) name_quotes: &'static [(char, char)],
     /// Whether it has `E'...'`, `$tag$...$tag$` and nested comments.
     pub(super) postgres_strings: bool,
+    /// Whether parameters have no numbers, a backslash escapes in any string, `#` starts a comment and `||` means OR.
+    pub(super) is_mysql: bool,
     /// The function that names a value's type, if that can differ within a column.
     pub(super) type_of: Option<&'static str>,
     /// The condition that a cursor is at least the lookback behind the newest one.
     pub(super) is_behind: fn(cursor: &str, newest: &str, Lookback) -> String,
+}
+
+impl Dialect {
+    /// What stands for the parameter of this number.
+    pub(super) fn place(&self, number: usize) -> String {
+        if self.is_mysql { self.parameter.into() } else { format!("{}{number}", self.parameter) }
+    }
 }
 
 #[async_trait]
@@ -89,6 +98,8 @@ pub(super) enum Kind {
     Text,
     Number,
     Bytes,
+    /// A time with a zone, which MySQL takes without it.
+    Moment,
 }
 
 impl Kind {
@@ -96,6 +107,7 @@ impl Kind {
         match ty {
             Type::Bool | Type::Int16 | Type::Int32 | Type::Int64 | Type::Float32 | Type::Float64 => Self::Number,
             Type::Bytes => Self::Bytes,
+            Type::TimestampTz { .. } => Self::Moment,
             _ => Self::Text,
         }
     }
@@ -129,9 +141,12 @@ impl Url {
         match self {
             Self::Server(url) => {
                 let scheme = url.expose_secret().split_once("://").filter(|(scheme, _)| !scheme.contains('='));
+                if let Some(("mysql" | "mariadb", _)) = scheme {
+                    return mysql(url.expose_secret());
+                }
                 if scheme.is_some_and(|(scheme, _)| !matches!(scheme, "postgres" | "postgresql")) {
                     return Err(Error::config("`url` names a system that `sql` cannot query")
-                        .with_remedy("write postgres://HOST/DATABASE or sqlite:FILE"));
+                        .with_remedy("write postgres://HOST/DATABASE, mysql://USER@HOST/DATABASE or sqlite:FILE"));
                 }
                 Ok(Box::new(super::postgres::Postgres(mightyetl_pg::Settings::parse(url.expose_secret())?)))
             }
@@ -142,6 +157,16 @@ impl Url {
                 .with_remedy("build it with the Cargo feature `sqlite`")),
         }
     }
+}
+
+#[cfg(feature = "mysql")]
+fn mysql(url: &str) -> Result<Box<dyn Database>> {
+    Ok(Box::new(super::mysql::MySql(crate::mysql::settings::Settings::parse(url)?)))
+}
+
+#[cfg(not(feature = "mysql"))]
+fn mysql(_: &str) -> Result<Box<dyn Database>> {
+    Err(Error::config("this build cannot query MySQL").with_remedy("build it with the Cargo feature `mysql`"))
 }
 
 fn sqlite_path(url: &str) -> Option<&str> {
@@ -180,7 +205,8 @@ pub(super) async fn columns_of(database: &dyn Database, sql: &str, parameters: u
 }
 
 /// Gives a query a name, and its columns the names `c0`, `c1` and so on, which need no quotes.
-pub(super) fn named(sql: &str, columns: usize) -> String {
+pub(super) fn named(sql: &str, columns: usize, dialect: &Dialect) -> String {
     let names: Vec<_> = (0..columns).map(|index| format!("c{index}")).collect();
-    format!("WITH mightyetl_query ({}) AS NOT MATERIALIZED (\n{sql}\n)", names.join(", "))
+    let inline = if dialect.is_mysql { "" } else { "NOT MATERIALIZED " };
+    format!("WITH mightyetl_query ({}) AS {inline}(\n{sql}\n)", names.join(", "))
 }

@@ -5,6 +5,8 @@
 mod counted;
 mod database;
 mod keyed;
+#[cfg(feature = "mysql")]
+mod mysql;
 mod plan;
 mod postgres;
 #[cfg(feature = "sqlite")]

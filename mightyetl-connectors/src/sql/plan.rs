@@ -41,6 +41,7 @@ impl Plan {
         }
         let key: Vec<_> = source.key.iter().map(|name| find(&columns, "key", name)).collect::<Result<_>>()?;
         let cursor = source.cursor.as_ref().map(|name| find(&columns, "cursor", name)).transpose()?;
+        key.iter().chain(&cursor).try_for_each(|&index| check_order(&columns[index]))?;
         key.iter().for_each(|&index| columns[index].nullable = false);
         let name = match &source.table {
             Some(name) => name.split_once('.').unwrap_or(("", name)),
@@ -81,19 +82,46 @@ impl Plan {
         if let Some(lookback) = self.lookback {
             let newest = format!("(SELECT max({}) FROM mightyetl_query)", order[0]);
             let is_behind = (dialect.is_behind)(&order[0], &newest, lookback);
-            columns.push(format!("CAST(({is_behind}) AS INTEGER)"));
+            columns.push(if dialect.is_mysql { is_behind } else { format!("CAST(({is_behind}) AS INTEGER)") });
         }
-        let (query, columns, order) = (named(&self.query, width), columns.join(", "), order.join(", "));
+        let (query, columns, order) = (named(&self.query, width, dialect), columns.join(", "), order.join(", "));
         format!("{query} SELECT {columns} FROM mightyetl_query WHERE {condition} ORDER BY {order}")
     }
 
     /// Compares the bound columns with `values`, which it adds to `parameters`.
     pub(super) fn compare(&self, operator: &str, values: &[Parameter], parameters: &mut Vec<Parameter>) -> String {
-        let (sign, first) = (self.database.dialect().parameter, parameters.len() + 1);
+        let (dialect, first) = (self.database.dialect(), parameters.len() + 1);
+        if dialect.is_mysql {
+            return self.compare_by_column(operator, values, 0, parameters);
+        }
         parameters.extend_from_slice(values);
-        let places: Vec<_> = (first..=parameters.len()).map(|number| format!("{sign}{number}")).collect();
+        let places: Vec<_> = (first..=parameters.len()).map(|number| dialect.place(number)).collect();
         let columns: Vec<_> = self.bound.iter().map(|index| format!("c{index}")).collect();
         format!("({}) {operator} ({})", columns.join(", "), places.join(", "))
+    }
+
+    /// The same from the bound column `nth` on, spelt out, since MySQL finds no index range for a comparison of rows.
+    fn compare_by_column(&self, operator: &str, values: &[Parameter], nth: usize, all: &mut Vec<Parameter>) -> String {
+        let (index, text) = (self.bound[nth], &values[nth].1);
+        let ty = &self.table.columns[index].ty;
+        // Compared with a string, a number would be rounded to a double.
+        let place = match ty {
+            Type::Decimal(digits) => format!("CAST(? AS DECIMAL(65, {}))", digits.map_or(30, |(_, scale)| scale)),
+            Type::Float32 => "CAST(? AS FLOAT)".into(),
+            Type::Interval => "CAST(? AS TIME(6))".into(),
+            Type::Bits { .. } => "CAST(CONV(?, 2, 10) AS UNSIGNED)".into(),
+            _ => "?".into(),
+        };
+        let mut compare = |operator: &str| {
+            all.push(Parameter(Kind::of(ty), text.clone()));
+            format!("c{index} {operator} {place}")
+        };
+        if nth + 1 == self.bound.len() {
+            return compare(operator);
+        }
+        let decides = if operator == "=" { "false".into() } else { compare(&operator[..1]) };
+        let ties = compare("=");
+        format!("({decides} OR {ties} AND {})", self.compare_by_column(operator, values, nth + 1, all))
     }
 
     /// The condition that finds the rows which no comparison does.
@@ -161,6 +189,18 @@ impl Plan {
         let mut draft = batch.start(op, &self.table, offset).at(number);
         cells.for_each(|cell| draft.push(cell));
         draft.finish()
+    }
+}
+
+/// MySQL sorts these by their numbers and compares them by their labels, so a resumed run would miss rows.
+fn check_order(column: &Column) -> Result<()> {
+    match &column.ty {
+        Type::Enum { labels } if labels.is_empty() => {
+            Err(Error::config("an ENUM or a SET cannot be a key or a cursor")
+                .in_column(&column.name)
+                .with_remedy("select it as CONCAT(column)"))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -13,6 +13,7 @@ pub(super) const DIALECT: Dialect = Dialect {
     parameter: '$',
     name_quotes: &[('"', '"')],
     postgres_strings: true,
+    is_mysql: false,
     type_of: None,
     is_behind: |cursor, newest, lookback| match lookback {
         Lookback::Time(time) => format!("{cursor} <= {newest} - interval '{} seconds'", time.as_secs_f64()),

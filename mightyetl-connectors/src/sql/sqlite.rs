@@ -21,6 +21,7 @@ pub(super) const DIALECT: Dialect = Dialect {
     parameter: '?',
     name_quotes: &[('"', '"'), ('`', '`'), ('[', ']')],
     postgres_strings: false,
+    is_mysql: false,
     type_of: Some("typeof"),
     is_behind: |cursor, newest, lookback| match lookback {
         Lookback::Time(time) => format!(
@@ -82,7 +83,8 @@ impl Database for Sqlite {
             return Ok(());
         }
         let kinds: Vec<_> = untyped.iter().map(|index| format!("group_concat(DISTINCT typeof(c{index}))")).collect();
-        let survey = format!("{} SELECT {} FROM mightyetl_query", named(sql, columns.len()), kinds.join(", "));
+        let survey =
+            format!("{} SELECT {} FROM mightyetl_query", named(sql, columns.len(), &DIALECT), kinds.join(", "));
         let session = self.open().await?;
         let found = session.worker.call(move |db| {
             let mut survey = db.prepare(&survey).map_err(failure)?;
@@ -200,7 +202,7 @@ fn read(
 fn bound<'a>(parameter: &'a Parameter, bytes: &'a mut Vec<u8>) -> Result<ValueRef<'a>> {
     let Parameter(kind, Some(text)) = parameter else { return Ok(ValueRef::Null) };
     Ok(match (kind, text.as_str()) {
-        (Kind::Text, _) | (Kind::Number, "NaN") => ValueRef::Text(text.as_bytes()),
+        (Kind::Text | Kind::Moment, _) | (Kind::Number, "NaN") => ValueRef::Text(text.as_bytes()),
         (Kind::Number, "t" | "f") => ValueRef::Integer((text == "t").into()),
         (Kind::Number, _) => match text.parse() {
             Ok(integer) => ValueRef::Integer(integer),

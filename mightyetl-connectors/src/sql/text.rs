@@ -60,7 +60,7 @@ impl Statement {
     fn push(&mut self, token: Token, piece: &str, names: &[&str], dialect: &Dialect) -> Result<()> {
         let mut parameter = |name: &str| {
             self.fields.push(name.into());
-            format!("{}{}", dialect.parameter, self.fields.len())
+            dialect.place(self.fields.len())
         };
         let sql = match (token, names) {
             (_, []) => piece.into(),
@@ -71,8 +71,10 @@ impl Statement {
             (Token::Literal, _) => {
                 let mut texts = piece.split(FIELD);
                 let first = texts.next().unwrap_or_default();
-                let joined = names.iter().zip(texts).map(|(name, text)| format!("' || {} || '{text}", parameter(name)));
-                format!(" ({first}{}) ", joined.collect::<String>())
+                let (function, and) = if dialect.is_mysql { ("CONCAT", ", ") } else { ("", " || ") };
+                let joined =
+                    names.iter().zip(texts).map(|(name, text)| format!("'{and}{}{and}'{text}", parameter(name)));
+                format!(" {function}({first}{}) ", joined.collect::<String>())
             }
             (Token::Opaque, [name, ..]) => {
                 return Err(Error::config(format!("{{{{ {name} }}}} is inside a quoted name or a special string"))
@@ -89,16 +91,23 @@ fn next_token(text: &str, dialect: &Dialect) -> Result<(Token, usize)> {
     let is_word = |c: char| c.is_alphanumeric() || c == '_';
     let first = text.chars().next().expect("the text is not empty");
     let dollar_tag = || text[1..].split_once('$').map(|(tag, _)| tag).filter(|tag| tag.chars().all(is_word));
-    let (token, length) = if text.starts_with("--") {
+    let starts_comment = match text.strip_prefix("--") {
+        Some(rest) => !dialect.is_mysql || rest.chars().next().is_none_or(char::is_whitespace),
+        None => dialect.is_mysql && first == '#',
+    };
+    let (token, length) = if starts_comment {
         (Token::Comment, Some(text.find('\n').unwrap_or(text.len())))
     } else if text.starts_with("/*") {
         (Token::Comment, comment_length(text, dialect.postgres_strings))
     } else if first == '\'' {
-        (Token::Literal, quoted_length(text, 1, '\'', false))
+        (Token::Literal, quoted_length(text, 1, '\'', dialect.is_mysql))
     } else if let Some(&(_, close)) = dialect.name_quotes.iter().find(|(open, _)| *open == first) {
-        (Token::Opaque, quoted_length(text, 1, close, false))
+        (Token::Opaque, quoted_length(text, 1, close, dialect.is_mysql && close == '"'))
     } else if "bBeEnNxX".contains(first) && text[1..].starts_with('\'') {
-        (Token::Opaque, quoted_length(text, 2, '\'', dialect.postgres_strings && "eE".contains(first)))
+        (
+            Token::Opaque,
+            quoted_length(text, 2, '\'', dialect.is_mysql || dialect.postgres_strings && "eE".contains(first)),
+        )
     } else if dialect.postgres_strings
         && first == '$'
         && let Some(tag) = dollar_tag()

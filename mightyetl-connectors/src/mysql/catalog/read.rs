@@ -15,11 +15,15 @@ use crate::mysql::sql::{ident, literal, unquote};
 const SYSTEM_DATABASES: [&str; 4] = ["information_schema", "mysql", "performance_schema", "sys"];
 const IS_TABLE: &str = "TABLE_TYPE IN ('BASE TABLE', 'SYSTEM VERSIONED')";
 
+/// Whether a table is the server's or ours, which no pattern selects.
+pub(crate) fn is_own(name: &TableName) -> bool {
+    SYSTEM_DATABASES.contains(&&*name.schema) || name.name.starts_with("_mightyetl")
+}
+
 /// The selected tables, in order of name. A table that is asked for by name has to exist.
 pub(crate) async fn read(conn: &mut Conn, server: Server, selection: &Selection) -> Result<Vec<Definition>> {
     let query = format!("SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE {IS_TABLE}");
     let all: Vec<_> = rows(conn, &query).await?.iter().map(|row| TableName::new(row.text(0), row.text(1))).collect();
-    let is_own = |name: &TableName| SYSTEM_DATABASES.contains(&&*name.schema) || name.name.starts_with("_mightyetl");
     let mut names: Vec<_> = all.iter().filter(|name| !is_own(name) && selection.pattern_for(name).is_some()).collect();
     for rule in selection.rules.iter().filter(|rule| rule.is_name()) {
         names.push(rule.pattern.pick(&all, |name| name).ok_or_else(|| {

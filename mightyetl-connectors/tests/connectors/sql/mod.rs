@@ -1,6 +1,8 @@
 //! The `sql` source and step, and the `sqlite` target.
 
 mod cursor;
+#[cfg(feature = "mysql")]
+mod mysql;
 mod query;
 mod step;
 mod target;
