@@ -13,6 +13,8 @@ mod reader;
 mod rows;
 mod statement;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::borrow::Cow;
 use std::fmt;

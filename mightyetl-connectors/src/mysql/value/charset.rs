@@ -1,6 +1,7 @@
 //! The servers' character sets, and how each becomes Unicode.
 
 use std::borrow::Cow;
+use std::ops::RangeInclusive;
 
 use encoding_rs::*;
 use mightyetl_core::Error;
@@ -20,8 +21,9 @@ enum Decoding {
     Utf8,
     Ascii,
     Utf32,
-    /// A standard encoding, with the characters that the servers read as others.
-    Like(&'static Encoding, &'static [(char, char)]),
+    /// A standard encoding. In the place of each character of the first string, the servers have that of the second.
+    /// The codes in the ranges mean something else to them altogether, and are refused.
+    Like(&'static Encoding, [&'static str; 2], &'static [RangeInclusive<u32>]),
     Unsupported,
 }
 
@@ -31,41 +33,72 @@ const fn set(name: &'static str, width: u32, decoding: Decoding) -> Charset {
     Charset { name, width, decoding }
 }
 
+const fn like(encoding: &'static Encoding) -> Decoding {
+    Like(encoding, ["", ""], &[])
+}
+
+/// Where Windows has signs, ISO has controls.
+const CONTROLS: [&str; 2] = [
+    "€‚ƒ„…†‡ˆ‰Š‹Œ‘’“”•–—˜™š›œŸ",
+    "\u{80}\u{82}\u{83}\u{84}\u{85}\u{86}\u{87}\u{88}\u{89}\u{8a}\u{8b}\u{8c}\u{91}\
+     \u{92}\u{93}\u{94}\u{95}\u{96}\u{97}\u{98}\u{99}\u{9a}\u{9b}\u{9c}\u{9f}",
+];
+const JIS: [&str; 2] =
+    ["\u{ff3c}\u{ff5e}\u{2225}\u{ff0d}\u{ffe0}\u{ffe1}\u{ffe2}", "\u{5c}\u{301c}\u{2016}\u{2212}\u{a2}\u{a3}\u{ac}"];
+const BIG5_SIGNS: [&str; 2] = [
+    "\u{2215}\u{fe68}\u{ffe5}\u{2027}\u{ffe0}\u{ffe1}\u{fe51}\u{af}\u{ff5e}\u{2295}\u{2299}",
+    "\u{ff0f}\u{ff3c}\u{a5}\u{2022}\u{a2}\u{a3}\u{ff64}\u{203e}\u{223c}\u{2641}\u{2609}",
+];
+/// The standard has since given these a character.
+const GB18030_PRIVATE: &[RangeInclusive<u32>] = &[
+    0xa3a0..=0xa3a0,
+    0xa6d9..=0xa6df,
+    0xa6ec..=0xa6ed,
+    0xa6f3..=0xa6f3,
+    0xfe59..=0xfe59,
+    0xfe61..=0xfe61,
+    0xfe66..=0xfe67,
+    0xfe6d..=0xfe6d,
+    0xfe7e..=0xfe7e,
+    0xfe90..=0xfe90,
+    0xfea0..=0xfea0,
+];
+
 static CHARSETS: [Charset; 41] = [
     set("utf8mb4", 4, Utf8),
     set("utf8mb3", 3, Utf8),
     // Only the labels of an ENUM or a SET are both binary and text.
     set("binary", 1, Utf8),
     set("ascii", 1, Ascii),
-    set("ucs2", 2, Like(UTF_16BE, &[])),
-    set("utf16", 4, Like(UTF_16BE, &[])),
-    set("utf16le", 4, Like(UTF_16LE, &[])),
+    set("ucs2", 2, like(UTF_16BE)),
+    set("utf16", 4, like(UTF_16BE)),
+    set("utf16le", 4, like(UTF_16LE)),
     set("utf32", 4, Utf32),
     // Its five unassigned bytes are C1 controls, so the text can always be turned back into the bytes.
-    set("latin1", 1, Like(WINDOWS_1252, &[])),
-    set("latin2", 1, Like(ISO_8859_2, &[])),
-    set("latin5", 1, Like(WINDOWS_1254, &[])),
-    set("latin7", 1, Like(ISO_8859_13, &[])),
-    set("cp1250", 1, Like(WINDOWS_1250, &[])),
-    set("cp1251", 1, Like(WINDOWS_1251, &[])),
-    set("cp1256", 1, Like(WINDOWS_1256, &[])),
-    set("cp1257", 1, Like(WINDOWS_1257, &[])),
-    set("cp866", 1, Like(IBM866, &[])),
-    set("greek", 1, Like(ISO_8859_7, &[])),
-    set("hebrew", 1, Like(ISO_8859_8, &[])),
-    set("koi8r", 1, Like(KOI8_R, &[])),
-    set("koi8u", 1, Like(KOI8_U, &[])),
-    set("macroman", 1, Like(MACINTOSH, &[])),
-    set("tis620", 1, Like(WINDOWS_874, &[])),
-    set("cp932", 2, Like(SHIFT_JIS, &[])),
-    set("sjis", 2, Like(SHIFT_JIS, &[])),
-    set("ujis", 3, Like(EUC_JP, &[])),
-    set("eucjpms", 3, Like(EUC_JP, &[])),
-    set("euckr", 2, Like(EUC_KR, &[])),
-    set("gb2312", 2, Like(GBK, &[])),
-    set("gbk", 2, Like(GBK, &[])),
-    set("gb18030", 4, Like(GB18030, &[])),
-    set("big5", 2, Like(BIG5, &[])),
+    set("latin1", 1, like(WINDOWS_1252)),
+    set("latin2", 1, like(ISO_8859_2)),
+    set("latin5", 1, Like(WINDOWS_1254, CONTROLS, &[])),
+    set("latin7", 1, like(ISO_8859_13)),
+    set("cp1250", 1, like(WINDOWS_1250)),
+    set("cp1251", 1, like(WINDOWS_1251)),
+    set("cp1256", 1, like(WINDOWS_1256)),
+    set("cp1257", 1, like(WINDOWS_1257)),
+    set("cp866", 1, Like(IBM866, ["\u{2116}\u{a4}", "\u{207f}\u{b2}"], &[])),
+    set("greek", 1, Like(ISO_8859_7, ["\u{2018}\u{2019}", "\u{2bd}\u{2bc}"], &[])),
+    set("hebrew", 1, Like(ISO_8859_8, ["\u{af}", "\u{203e}"], &[])),
+    set("koi8r", 1, like(KOI8_R)),
+    set("koi8u", 1, Like(KOI8_U, ["\u{2219}\u{45e}\u{40e}", "\u{2022}\u{255d}\u{256c}"], &[])),
+    set("macroman", 1, like(MACINTOSH)),
+    set("tis620", 1, Like(WINDOWS_874, CONTROLS, &[])),
+    set("cp932", 2, like(SHIFT_JIS)),
+    set("sjis", 2, Like(SHIFT_JIS, JIS, &[])),
+    set("ujis", 3, Like(EUC_JP, JIS, &[0xf5a1..=0xfefe, 0x8f_a2b7..=0x8f_a2b7])),
+    set("eucjpms", 3, Like(EUC_JP, ["\u{a6}", "\u{ffe4}"], &[0xf5a1..=0xfefe])),
+    set("euckr", 2, like(EUC_KR)),
+    set("gb2312", 2, Like(GBK, ["\u{b7}\u{2014}", "\u{30fb}\u{2015}"], &[])),
+    set("gbk", 2, like(GBK)),
+    set("gb18030", 4, Like(GB18030, ["", ""], GB18030_PRIVATE)),
+    set("big5", 2, Like(BIG5, BIG5_SIGNS, &[0xc6a1..=0xc8fe])),
     set("armscii8", 1, Unsupported),
     set("cp850", 1, Unsupported),
     set("cp852", 1, Unsupported),
@@ -149,7 +182,7 @@ impl Charset {
     pub(crate) fn decode<'a>(&self, bytes: &'a [u8], out: &'a mut String) -> Option<&'a str> {
         let in_place = match self.decoding {
             Utf8 => true,
-            Like(encoding, _) if !encoding.is_ascii_compatible() => false,
+            Like(encoding, ..) if !encoding.is_ascii_compatible() => false,
             Ascii | Like(..) => bytes.is_ascii(),
             Utf32 | Unsupported => false,
         };
@@ -171,13 +204,18 @@ impl Charset {
                 let (units, []) = bytes.as_chunks() else { return None };
                 units.iter().try_for_each(|&unit| char::from_u32(u32::from_be_bytes(unit)).map(|unit| out.push(unit)))
             }
-            Like(encoding, changes) => {
+            Like(encoding, [standard, theirs], refused) => {
+                if !refused.is_empty()
+                    && codes(bytes, encoding).any(|code| refused.iter().any(|codes| codes.contains(&code)))
+                {
+                    return None;
+                }
                 let mut decoder = encoding.new_decoder_without_bom_handling();
                 out.reserve(decoder.max_utf8_buffer_length_without_replacement(bytes.len())?);
                 let (result, _) = decoder.decode_to_string_without_replacement(bytes, out, true);
-                let change = |from: char| changes.iter().find(|change| change.0 == from).map(|change| change.1);
-                if !changes.is_empty() && out.chars().any(|from| change(from).is_some()) {
-                    *out = out.chars().map(|from| change(from).unwrap_or(from)).collect();
+                let change = |from: char| standard.chars().zip(theirs.chars()).find(|pair| pair.0 == from);
+                if !standard.is_empty() && out.contains(|from| change(from).is_some()) {
+                    *out = out.chars().map(|from| change(from).map_or(from, |pair| pair.1)).collect();
                 }
                 (result == DecoderResult::InputEmpty).then_some(())
             }
@@ -187,7 +225,7 @@ impl Charset {
     /// A statement's text. Its literals may hold any bytes, and they do not matter.
     pub(crate) fn decode_statement<'a>(&self, bytes: &'a [u8]) -> Cow<'a, str> {
         match self.decoding {
-            Like(encoding, _) if encoding.is_ascii_compatible() => encoding.decode_without_bom_handling(bytes).0,
+            Like(encoding, ..) if encoding.is_ascii_compatible() => encoding.decode_without_bom_handling(bytes).0,
             _ => String::from_utf8_lossy(bytes),
         }
     }
@@ -195,7 +233,19 @@ impl Charset {
     /// The error for bytes that are no text.
     #[cold]
     pub(crate) fn refusal(&self) -> Error {
-        Error::record(format!("the value has bytes that are no character of {}", self.name))
+        Error::record(format!("the value has bytes that cannot be read as {}", self.name))
             .with_remedy("correct the value, or give the column the character set that its bytes are in")
     }
+}
+
+/// The codes of a text in which each is one byte of ASCII or two bytes. EUC-JP also has some of three.
+fn codes(mut bytes: &[u8], encoding: &'static Encoding) -> impl Iterator<Item = u32> {
+    std::iter::from_fn(move || {
+        let len = match bytes.first()? {
+            ..0x80 => 1,
+            0x8f if encoding == EUC_JP => 3,
+            _ => 2,
+        };
+        Some(bytes.split_off(..len)?.iter().fold(0, |code, &byte| code << 8 | u32::from(byte)))
+    })
 }
