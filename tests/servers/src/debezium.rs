@@ -2,19 +2,67 @@ use std::time::{Duration, Instant};
 
 use crate::sandbox::Sandbox;
 use crate::tools::java;
-use crate::{Database, Kafka, eventually, unique};
+use crate::{Database, Kafka, MySqlDatabase, eventually, unique};
 
-/// What the connector and the engine cannot do without. All else keeps Debezium's default.
+/// What the engine cannot do without. All else keeps Debezium's default.
 const PROPERTIES: &str = "
-    connector.class=io.debezium.connector.postgresql.PostgresConnector
     offset.storage=org.apache.kafka.connect.storage.MemoryOffsetBackingStore
     errors.max.retries=0
-    plugin.name=pgoutput
     database.hostname=127.0.0.1
-    database.user=postgres
 ";
 
-/// The real Debezium Postgres connector with Kafka Connect's JSON converter, writing to a broker.
+/// A database that Debezium has a connector for.
+pub trait Captured {
+    /// The properties that its connector cannot do without, in a job of this name.
+    fn properties(&self, job: &str) -> String;
+
+    /// Whether a connector reads its log.
+    fn is_followed(&self) -> bool;
+}
+
+impl Captured for Database {
+    fn properties(&self, job: &str) -> String {
+        let (port, password, database) = (self.server().port(), self.server().password(), self.name());
+        format!(
+            "connector.class=io.debezium.connector.postgresql.PostgresConnector
+            plugin.name=pgoutput
+            slot.name={job}
+            database.user=postgres
+            database.port={port}
+            database.password={password}
+            database.dbname={database}\n"
+        )
+    }
+
+    fn is_followed(&self) -> bool {
+        let streaming = "SELECT 1 FROM pg_stat_replication JOIN pg_stat_activity a USING (pid, application_name)
+            WHERE datname = current_database() AND application_name LIKE 'Debezium%' AND sent_lsn IS NOT NULL";
+        !self.query(streaming).is_empty()
+    }
+}
+
+/// On MySQL, and with no other reader of the server's binlog.
+impl Captured for MySqlDatabase {
+    fn properties(&self, _: &str) -> String {
+        let (port, password, database) = (self.server().port(), self.server().password(), self.name());
+        format!(
+            "connector.class=io.debezium.connector.mysql.MySqlConnector
+            schema.history.internal=io.debezium.relational.history.MemorySchemaHistory
+            include.schema.changes=false
+            database.server.id=1
+            database.user=root
+            database.port={port}
+            database.password={password}
+            database.include.list={database}\n"
+        )
+    }
+
+    fn is_followed(&self) -> bool {
+        !self.query("SELECT 1 FROM information_schema.PROCESSLIST WHERE COMMAND LIKE 'Binlog Dump%'").is_empty()
+    }
+}
+
+/// A real Debezium connector with Kafka Connect's JSON converter, writing to a broker.
 ///
 /// Properties are the connector's, except those under `key.converter.`, `value.converter.` and `producer.`.
 /// `topic.prefix` must be given. Missing topics are created.
@@ -32,7 +80,7 @@ pub struct Drained {
 
 impl Debezium {
     /// Starts the connector, and waits until it has finished its snapshot and streams.
-    pub fn start(db: &Database, kafka: &Kafka, properties: &[(&str, &str)]) -> Self {
+    pub fn start(db: &impl Captured, kafka: &Kafka, properties: &[(&str, &str)]) -> Self {
         let debezium = Self::launch(true, &[]);
         debezium.stream(db, kafka, properties);
         debezium
@@ -44,18 +92,16 @@ impl Debezium {
     }
 
     /// Replaces the current job, and waits until the new one streams.
-    pub fn stream(&self, db: &Database, kafka: &Kafka, properties: &[(&str, &str)]) {
+    pub fn stream(&self, db: &impl Captured, kafka: &Kafka, properties: &[(&str, &str)]) {
         self.submit(db, kafka, properties);
-        let streaming = "SELECT 1 FROM pg_stat_replication JOIN pg_stat_activity a USING (pid, application_name)
-            WHERE datname = current_database() AND application_name LIKE 'Debezium%' AND sent_lsn IS NOT NULL";
         eventually("Debezium to stream", || {
             self.assert_running();
-            !db.query(streaming).is_empty()
+            db.is_followed()
         });
     }
 
     /// Runs a job until the broker has `records` records, tombstones included, and ends it.
-    pub fn drain(&self, db: &Database, kafka: &Kafka, properties: &[(&str, &str)], records: u64) -> Drained {
+    pub fn drain(&self, db: &impl Captured, kafka: &Kafka, properties: &[(&str, &str)], records: u64) -> Drained {
         let (earlier, start) = (self.log().len(), Instant::now());
         self.submit(db, kafka, &[properties, &[("harness.records", &records.to_string())]].concat());
         loop {
@@ -100,17 +146,10 @@ impl Debezium {
         Self { sandbox }
     }
 
-    fn submit(&self, db: &Database, kafka: &Kafka, properties: &[(&str, &str)]) {
-        let (name, port, brokers) = (unique("debezium"), db.server().port().to_string(), kafka.brokers());
-        let defaults = [
-            ("name", &*name),
-            ("slot.name", &name),
-            ("database.port", &port),
-            ("database.password", db.server().password()),
-            ("database.dbname", db.name()),
-            ("producer.bootstrap.servers", &brokers),
-        ];
-        let mut text = PROPERTIES.to_owned();
+    fn submit(&self, db: &impl Captured, kafka: &Kafka, properties: &[(&str, &str)]) {
+        let (name, brokers) = (unique("debezium"), kafka.brokers());
+        let defaults = [("name", &*name), ("producer.bootstrap.servers", &brokers)];
+        let mut text = format!("{PROPERTIES}{}", db.properties(&name));
         for (name, value) in defaults.iter().chain(properties) {
             text += &format!("{name}={}\n", value.replace('\\', "\\\\").replace('\n', "\\n"));
         }

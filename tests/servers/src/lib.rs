@@ -20,12 +20,13 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
 pub use database::Database;
-pub use debezium::{Debezium, Drained};
+pub use debezium::{Captured, Debezium, Drained};
 pub use kafka::{Kafka, KafkaBuilder};
 pub use mysql::{Flavour, MySql, MySqlBuilder};
 pub use mysql_database::{MySqlDatabase, MySqlSession};
 pub use postgres::{Postgres, PostgresBuilder};
 pub use proxy::Proxy;
+pub use tools::{installed, java};
 
 /// A name that no other call returns: the prefix in lower case, an underscore and 12 hexadecimal digits.
 pub fn unique(prefix: &str) -> String {
