@@ -3,28 +3,25 @@
 //! A pipeline has a head row and a row for each lane, so that a commit writes only the lanes that moved. Each row holds
 //! a [`Checkpoint`] in its versioned form.
 //!
-//! A writer holds an advisory lock for as long as its session lasts, and a newer one ends that session: merely waiting
-//! would leave it behind the row locks of a frozen process. Once it has the lock, the older writer's last commit has
-//! either landed or failed. It also signs the head row, which every commit checks, in case a session loses its lock.
+//! The active writer [ends the session of any other](super::sharing). It also signs the head row, which each of its
+//! commits checks, in case a session loses its lock. A partner writes only the rows of its own lanes.
 
-use std::time::Duration;
-
-use mightyetl_core::{Checkpoint, Error, Result};
-use tokio::time::{Instant, sleep};
-use tokio_postgres::error::SqlState;
-use tokio_postgres::{Client, Statement};
+use mightyetl_core::{Checkpoint, Error, Lane, Result};
+use tokio_postgres::types::Type;
+use tokio_postgres::{Client, Row, Statement};
 
 use super::server::ask;
+use super::sharing::take_over;
 use crate::error::from_sql;
 use crate::sql::fingerprint;
 
 const LANE_PREFIX: &str = "lane:";
-const TAKEOVER_PATIENCE: Duration = Duration::from_secs(10);
 
 /// What the table holds for the pipeline, once the commits under way have landed.
 pub(super) struct Checkpoints {
     pipeline: String,
-    writer: String,
+    /// `None` for a partner.
+    writer: Option<String>,
     stored: Checkpoint,
     save: Statement,
 }
@@ -33,7 +30,7 @@ pub(super) struct Checkpoints {
 pub(super) struct Save {
     statement: Statement,
     pipeline: String,
-    writer: String,
+    writer: Option<String>,
     head: String,
     parts: Vec<String>,
     contents: Vec<String>,
@@ -49,6 +46,11 @@ impl Checkpoints {
             VALUES ($1, '', $2, pg_backend_pid() || ' ' || clock_timestamp())
             ON CONFLICT (pipeline, part) DO UPDATE SET writer = excluded.writer RETURNING writer";
         let signed = client.query_one(sign, &[&pipeline, &Checkpoint::default().encode()]).await.map_err(from_sql)?;
+        Self::load(client, pipeline, Some(signed.try_get(0).map_err(from_sql)?)).await
+    }
+
+    /// Reads what is stored, for the writer with this signature or else for a partner.
+    pub(super) async fn load(client: &Client, pipeline: &str, writer: Option<String>) -> Result<Self> {
         let save = "WITH gone AS (DELETE FROM mightyetl.checkpoints WHERE pipeline = $1 AND part = ANY($6)),
                 moved AS (INSERT INTO mightyetl.checkpoints (pipeline, part, checkpoint)
                     SELECT $1, * FROM unnest($4::text[], $5::text[])
@@ -56,7 +58,7 @@ impl Checkpoints {
             UPDATE mightyetl.checkpoints SET checkpoint = $3 WHERE pipeline = $1 AND part = '' AND writer = $2";
         Ok(Self {
             pipeline: pipeline.into(),
-            writer: signed.try_get(0).map_err(from_sql)?,
+            writer,
             stored: read(client, pipeline).await?.unwrap_or_default(),
             save: client.prepare(save).await.map_err(from_sql)?,
         })
@@ -90,7 +92,9 @@ impl Save {
     pub(super) async fn run(self, client: &Client) -> Result<()> {
         let Self { statement, pipeline, writer, head, parts, contents, gone } = &self;
         match client.execute(statement, &[pipeline, writer, head, parts, contents, gone]).await.map_err(from_sql)? {
-            0 => Err(Error::transient("another instance of the pipeline has taken over the target")),
+            0 if writer.is_some() => {
+                Err(Error::transient("another instance of the pipeline has taken over the target"))
+            }
             _ => Ok(()),
         }
     }
@@ -101,7 +105,17 @@ pub(super) async fn read(client: &Client, pipeline: &str) -> Result<Option<Check
         return Ok(None);
     }
     let query = "SELECT checkpoint FROM mightyetl.checkpoints WHERE pipeline = $1 ORDER BY part <> ''";
-    let rows = client.query(query, &[&pipeline]).await.map_err(from_sql)?;
+    assemble(client.query(query, &[&pipeline]).await.map_err(from_sql)?)
+}
+
+pub(super) async fn read_lanes(client: &Client, pipeline: &str, lanes: &[Lane]) -> Result<Checkpoint> {
+    let parts: Vec<_> = lanes.iter().map(|lane| format!("{LANE_PREFIX}{lane}")).collect();
+    let query = "SELECT checkpoint FROM mightyetl.checkpoints WHERE pipeline = $1 AND part = ANY($2)";
+    let rows = client.query_typed(query, &[(&pipeline, Type::TEXT), (&parts, Type::TEXT_ARRAY)]).await;
+    Ok(assemble(rows.map_err(from_sql)?)?.unwrap_or_default())
+}
+
+fn assemble(rows: Vec<Row>) -> Result<Option<Checkpoint>> {
     let mut whole: Option<Checkpoint> = None;
     for row in rows {
         let part = Checkpoint::decode(row.try_get::<_, &str>(0).map_err(from_sql)?.as_bytes())?;
@@ -141,30 +155,4 @@ async fn create(client: &Client) -> Result<()> {
         WITH (fillfactor = 50)";
     client.batch_execute(table).await.map_err(from_sql)?;
     client.batch_execute(&format!("SELECT pg_advisory_unlock({key})")).await.map_err(from_sql)
-}
-
-async fn take_over(client: &Client, pipeline: &str) -> Result<()> {
-    let key = fingerprint(&("target", pipeline)) >> 1;
-    let end_holder = format!(
-        "SELECT pg_terminate_backend(pid) FROM pg_locks
-        WHERE locktype = 'advisory' AND granted AND classid = {} AND objid = {} AND objsubid = 1
-            AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
-        key >> 32,
-        key as u32
-    );
-    let deadline = Instant::now() + TAKEOVER_PATIENCE;
-    while !ask(client, &format!("SELECT pg_try_advisory_lock({key})")).await? {
-        client.batch_execute(&end_holder).await.map_err(|error| match error.code() {
-            Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
-                Error::transient("another instance of the pipeline writes to the target, under another role")
-                    .with_remedy("stop it, or run both under one role")
-            }
-            _ => from_sql(error),
-        })?;
-        if Instant::now() > deadline {
-            return Err(Error::transient("the session of an older instance of the pipeline has not ended yet"));
-        }
-        sleep(Duration::from_millis(10)).await;
-    }
-    Ok(())
 }

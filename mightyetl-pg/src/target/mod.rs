@@ -9,12 +9,14 @@ mod pipe;
 mod plan;
 pub(crate) mod schema;
 mod server;
+mod sharing;
 mod statement;
 mod writer;
 
 use std::fmt;
 
 pub use mightyetl_core::ExistingRows;
+use mightyetl_core::copy::SharedTarget;
 use mightyetl_core::proof::TargetProof;
 use mightyetl_core::{Batch, Checkpoint, Context, Durable, Error, Holds, Result, Target, async_trait};
 use schemars::JsonSchema;
@@ -121,6 +123,10 @@ impl Target for PgTarget {
 
     fn guards_rows(&self) -> bool {
         true
+    }
+
+    fn shared(&mut self) -> Option<&mut dyn SharedTarget> {
+        Some(self)
     }
 
     async fn close(&mut self) {

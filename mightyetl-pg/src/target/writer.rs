@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use mightyetl_core::{Batch, Change, Checkpoint, Context, Durable, Error, Op, Result, Table, TableName};
+use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
 use super::apply::{self, Constrained};
@@ -12,7 +13,7 @@ use super::pipe::{Catch, Job, Pipe, Tried};
 use super::plan::Plan;
 use super::schema::Tables;
 use super::server::{self, Server, ask};
-use super::{ExistingRows, PgTarget, culprits};
+use super::{ExistingRows, PgTarget, culprits, sharing};
 use crate::Connection;
 use crate::error::from_sql;
 
@@ -73,6 +74,28 @@ impl Writer {
         let server = Server::inspect(&connection, pipeline).await?;
         server::configure(&connection).await?;
         let checkpoints = Checkpoints::open(&connection, pipeline.name()).await?;
+        Self::start(target, pipeline, connection, server, checkpoints).await
+    }
+
+    /// Opens as a partner, if partners are let in.
+    pub(super) async fn join(target: &PgTarget, pipeline: &Context) -> Result<Option<(Self, Checkpoint)>> {
+        let connection = Arc::new(target.connect().await?);
+        let server = Server::inspect(&connection, pipeline).await?;
+        server::configure(&connection).await?;
+        if !sharing::sit_down(&connection, pipeline.name()).await? {
+            return Ok(None);
+        }
+        let checkpoints = Checkpoints::load(&connection, pipeline.name(), None).await?;
+        Self::start(target, pipeline, connection, server, checkpoints).await.map(Some)
+    }
+
+    async fn start(
+        target: &PgTarget,
+        pipeline: &Context,
+        connection: Arc<Connection>,
+        server: Server,
+        checkpoints: Checkpoints,
+    ) -> Result<(Self, Checkpoint)> {
         let tables = Tables::open(&connection, pipeline, target.schema_changes, &target.forbid_ddl).await?;
         let held = checkpoints.stored().clone();
         let writer = Self {
@@ -136,8 +159,14 @@ impl Writer {
         Ok(Durable::after(self.pipe.request(|answer| Job::Commit(save, answer)).await?))
     }
 
+    /// The connection, once the pipe is done with it, and the pipeline's name. A transaction stays open.
+    pub(super) async fn idle(&self) -> Result<(&Client, &str)> {
+        self.pipe.request(Job::Drain).await?.await?;
+        Ok((&self.connection, self.pipeline.name()))
+    }
+
     /// Queues the rows that are held, and then those among `more`.
-    async fn flush(&mut self, more: &[Change<'_>]) -> Result<()> {
+    pub(super) async fn flush(&mut self, more: &[Change<'_>]) -> Result<()> {
         let held = std::mem::take(&mut self.held);
         (self.held_bytes, self.holds_only_inserts) = (0, true);
         let rows = held.iter().flat_map(|(batch, start)| batch.iter().skip(*start)).chain(more.iter().copied());
@@ -194,7 +223,10 @@ impl Writer {
         })
     }
 
-    async fn open_for(&mut self, op: Op, table: &Arc<Table>) -> Result<()> {
+    pub(super) async fn open_for(&mut self, op: Op, table: &Arc<Table>) -> Result<()> {
+        if self.pipeline.is_partner() {
+            return self.open_admitted(table).await;
+        }
         self.prepare(table).await?;
         let keyed = self.needs_key(op);
         if keyed {
@@ -206,6 +238,19 @@ impl Writer {
             self.admit(&plan).await?;
         }
         self.open.insert(table.name.clone(), Open { plan, keyed, admitted });
+        Ok(())
+    }
+
+    /// Opens a table without changing it, as the leader has to have seen to all that.
+    async fn open_admitted(&mut self, table: &Arc<Table>) -> Result<()> {
+        self.turn_to(Work::Tables).await?;
+        let keeps_rows = matches!(self.existing_rows, ExistingRows::Append | ExistingRows::Upsert);
+        let is_admitted = keeps_rows || self.tables.is_loaded(&table.name);
+        if !is_admitted || !self.tables.follows(table, self.needs_key(Op::Read))? {
+            return Err(Error::fatal("the target's table is not ready for these rows").in_table(&table.name));
+        }
+        let plan = Arc::new(self.plan(table).await?);
+        self.open.insert(table.name.clone(), Open { plan, keyed: true, admitted: true });
         Ok(())
     }
 

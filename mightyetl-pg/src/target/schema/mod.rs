@@ -92,6 +92,18 @@ impl Tables {
         self.current.get(&table.name).is_some_and(|current| Arc::ptr_eq(current, table))
     }
 
+    /// Whether the table was last prepared for these very columns, and has its key if it has to be `keyed`.
+    pub(crate) fn follows(&self, table: &Table, keyed: bool) -> Result<bool> {
+        let Some(record) = self.records.get(&destination(&table.name)) else { return Ok(false) };
+        let (mut wanted, mut followed) = (Wanted::all(table, self.native)?, record.clone());
+        for column in wanted.iter_mut().filter(|_| !self.native) {
+            column.name = spelling(&column.name, table, record.columns.iter().map(|has| &*has.name))?.to_owned();
+        }
+        followed.follow(&wanted);
+        let lacks_key = keyed && record.made && record.key.is_none() && !table.key.is_empty();
+        Ok(followed == *record && !record.stale && !lacks_key)
+    }
+
     /// Makes the table, or brings it in line with this definition.
     pub(crate) async fn prepare(&mut self, client: &Client, table: &Arc<Table>) -> Result<()> {
         if self.current.get(&table.name).is_none_or(|current| current != table) {
