@@ -16,6 +16,8 @@ mod exactly_once;
 mod files;
 mod load;
 mod memory_replica;
+#[cfg(feature = "mysql")]
+mod migration;
 mod pgbench;
 #[cfg(feature = "file")]
 mod php;
