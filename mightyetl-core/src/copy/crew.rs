@@ -32,7 +32,7 @@ struct Board<Q> {
     /// The ranges that are not finished, and that no reader of this instance has.
     waiting: VecDeque<Range<Q>>,
     claimed: Vec<Lane>,
-    /// When a range was last taken here, or seen to move elsewhere.
+    /// When a range was last seen to move elsewhere.
     moved: Instant,
 }
 
@@ -80,6 +80,7 @@ impl<Q: Send + Sync + 'static> Work<Q> {
         stays: bool,
     ) -> Result<()> {
         let (mut all_taken, mut needed) = (self.all_taken.subscribe(), false);
+        let mut idle_since = Instant::now();
         loop {
             if let Some(rest) = rest {
                 while !needed && timeout(rest, all_taken.wait_for(|&taken| taken)).await.is_err() {
@@ -87,8 +88,11 @@ impl<Q: Send + Sync + 'static> Work<Q> {
                 }
             }
             match self.take().await? {
-                Some(range) => range.read(&mut reader, &self.out).await?,
-                None if stays && self.wait_for_partners().await => {}
+                Some(range) => {
+                    range.read(&mut reader, &self.out).await?;
+                    idle_since = Instant::now();
+                }
+                None if stays && self.wait_for_partners(idle_since).await => {}
                 None => break,
             }
             needed = self.out.runs_low();
@@ -103,7 +107,6 @@ impl<Q: Send + Sync + 'static> Work<Q> {
             let range = board.waiting.pop_front().expect("they were counted");
             taken = if self.is_shared && range.table.ordered { self.claim(range, board).await? } else { Some(range) };
             if taken.is_some() {
-                board.moved = Instant::now();
                 break;
             }
         }
@@ -160,12 +163,12 @@ impl<Q: Send + Sync + 'static> Work<Q> {
     }
 
     /// Pauses if partners still have ranges, and returns whether they do.
-    async fn wait_for_partners(&self) -> bool {
+    async fn wait_for_partners(&self, idle_since: Instant) -> bool {
         let mut board = self.board.lock().await;
         if board.waiting.is_empty() {
             return false;
         }
-        if board.moved.elapsed() > PARTNER_PATIENCE {
+        if board.moved.max(idle_since).elapsed() > PARTNER_PATIENCE {
             let pipeline = self.out.context().name();
             tracing::warn!(pipeline, "the other instances have stalled; taking over their ranges");
             self.out.ask(|target| target.dismiss()).await;

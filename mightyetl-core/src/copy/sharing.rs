@@ -55,7 +55,7 @@ pub trait SharedTarget: Send {
 pub(super) async fn invite(tables: &[Arc<Table>], time_us: i64, out: &Feed) -> Result<()> {
     // A wipe comes first, and a request does not queue.
     out.flush().await?;
-    for table in tables.iter().filter_map(|table| out.reshape(table)) {
+    for table in out.destinations(tables).await? {
         out.ask(|target| Box::pin(async move { target.admit(&table).await })).await;
     }
     let earlier = out.durable().borrow().furthest(INVITATION_LANE).map_or(0, |earlier| earlier.offset.0);

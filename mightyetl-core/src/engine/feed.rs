@@ -8,7 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
 use super::{Counts, steps};
 use crate::copy::SharedTarget;
-use crate::{Batch, Context, Error, Phase, Result, Resume, Table, Transform};
+use crate::{Batch, Context, Error, Op, Phase, Result, Resume, Table, Transform};
 
 /// What a target's writer takes from its queue.
 #[derive(Clone)]
@@ -170,9 +170,13 @@ impl Feed {
         }
     }
 
-    /// What the steps make of a table, if that is known before its rows come.
-    pub(crate) fn reshape(&self, table: &Arc<Table>) -> Option<Arc<Table>> {
-        self.transforms.iter().try_fold(table.clone(), |table, step| step.reshape(&table).ok()?)
+    /// The tables whose definitions the steps make of these. A step's `reshape` need not know that.
+    pub(crate) async fn destinations(&self, tables: &[Arc<Table>]) -> Result<Vec<Arc<Table>>> {
+        let mut batch = Batch::new("");
+        tables.iter().try_for_each(|table| batch.start(Op::Schema, table, 1.into()).finish())?;
+        batch.seal();
+        let batch = steps::pass(batch, None, &self.transforms, &self.context).await?.batch;
+        Ok(batch.iter().filter(|change| change.op() == Op::Schema).map(|change| change.table().clone()).collect())
     }
 
     fn barrier(&self) -> u64 {
