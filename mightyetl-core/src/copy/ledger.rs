@@ -304,3 +304,50 @@ fn streamed_to(held: &Resume, log: &str) -> u64 {
 fn lanes(held: &Resume) -> BTreeSet<Lane> {
     held.checkpoints().flat_map(|held| held.lanes()).map(|(lane, _)| lane.clone()).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Kept {
+        oid: u64,
+    }
+
+    impl Header for Kept {
+        const LANE: &str = "kept";
+    }
+
+    impl Footprint for Kept {
+        fn id(&self) -> u64 {
+            self.oid
+        }
+    }
+
+    const ENTRY: &str = r#"{"name":{"schema":"s","name":"t"},"stage":{"copying":{"round":2,"wipe":false,"bounds":[["5"]]}},"footprint":{"oid":7},"key":["id"],"requests":0,"from":100,"overlap_until":120,"ready":null}"#;
+
+    fn holding(lanes: &[(&str, u64, &str)]) -> Resume {
+        let lanes = lanes.iter().map(|&(lane, at, detail)| (lane.into(), Position::new(at, detail))).collect();
+        Resume { held: vec![Arc::new(Checkpoint { lanes, ..Checkpoint::default() })], lasting: true }
+    }
+
+    #[test]
+    fn format_1_opens_and_is_what_we_write() {
+        let header = r#"{"version":1,"oid":3}"#;
+        let ledger = Ledger::<Kept, Kept>::load(&holding(&[("kept", 1, header), ("table:s.t", 2, ENTRY)])).unwrap();
+        assert_eq!(encode(&Versioned { version: FORMAT_VERSION, header: &ledger.header }), header);
+        assert_eq!(encode(&ledger.tables[&TableName::new("s", "t")]), ENTRY);
+        let later = Ledger::<Kept, Kept>::load(&holding(&[("kept", 1, r#"{"version":2}"#)]));
+        assert!(later.is_err_and(|error| error.cause().contains("format 2")));
+    }
+
+    #[test]
+    fn the_handover_counts_the_latest_snapshot_of_any_partner_as_overlap() {
+        let end = ("copy:2:7:1", Offset::END.0, r#"{"key":[],"overlap_until":150}"#);
+        let held = holding(&[("table:s.t", 2, ENTRY), end, ("log", 130, "")]);
+        let mut ledger = Ledger::<Kept, Kept>::load(&held).unwrap();
+        ledger.hand_over(&held, "log");
+        let entry = &ledger.tables[&TableName::new("s", "t")];
+        assert_eq!((&entry.stage, entry.overlap_until), (&Stage::Joining { at: 130, round: 3 }, 150));
+    }
+}
