@@ -93,10 +93,11 @@ impl Tables {
     }
 
     /// Whether the table was last prepared for these very columns, and has its key if it has to be `keyed`.
-    pub(crate) fn follows(&self, table: &Table, keyed: bool) -> Result<bool> {
-        let Some(record) = self.records.get(&destination(&table.name)) else { return Ok(false) };
+    pub(crate) fn follows(&self, table: &Arc<Table>, keyed: bool) -> Result<bool> {
+        let table = &self.origin.placed(table);
+        let Some(record) = self.records.get(&table.name) else { return Ok(false) };
         let (mut wanted, mut followed) = (Wanted::all(table, self.native)?, record.clone());
-        for column in wanted.iter_mut().filter(|_| !self.native) {
+        for column in wanted.iter_mut().filter(|_| !self.origin.is_postgres()) {
             column.name = spelling(&column.name, table, record.columns.iter().map(|has| &*has.name))?.to_owned();
         }
         followed.follow(&wanted);
