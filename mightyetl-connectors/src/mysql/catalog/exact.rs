@@ -87,12 +87,15 @@ async fn default(conn: &mut Conn, table: &TableName, name: &str, is_binary: bool
 
 /// What a column like this one holds once it is given `value`.
 async fn through_table(
-    conn: &mut Conn,
+    conn: &Conn,
     table: &TableName,
     column: &str,
     value: &str,
     is_binary: bool,
 ) -> Result<Option<String>> {
+    // The caller's transaction may be read-only, and an ALTER TABLE may be waiting for it.
+    let conn = &mut Conn::new(conn.opts().clone()).await.doing("opening a second connection")?;
+    conn.query_drop("SET NAMES utf8mb4, lock_wait_timeout = 5").await.doing("setting up a second connection")?;
     let scratch = sql::table(&TableName::new(&table.schema, "_mightyetl_scratch"));
     let create = format!("CREATE TEMPORARY TABLE {scratch} SELECT {column} FROM {} LIMIT 0", sql::table(table));
     conn.query_drop(create).await.doing("creating a temporary table").map_err(|error| match error.is_transient() {
@@ -103,7 +106,6 @@ async fn through_table(
         .await
         .doing("filling a temporary table")?;
     let found = rows(conn, &format!("SELECT {} FROM {scratch}", hex(column, is_binary))).await?;
-    conn.query_drop(format!("DROP TEMPORARY TABLE {scratch}")).await.doing("dropping a temporary table")?;
     Ok(first(found))
 }
 
