@@ -15,7 +15,7 @@ use crate::consumer;
 const TABLES: [&str; 7] = ["types", "types_full", "keys", "generated_keys", "keyless", "odd name$", "toasted"];
 
 /// A partition that was just created may refuse one batch and take the next, which leaves Java's producer stuck.
-const ONE_REQUEST_AT_A_TIME: (&str, &str) = ("producer.max.in.flight.requests.per.connection", "1");
+pub const ONE_REQUEST_AT_A_TIME: (&str, &str) = ("producer.max.in.flight.requests.per.connection", "1");
 
 /// A type, and values of it in SQL.
 const TYPES: &[(&str, &[&str])] = &[
@@ -127,10 +127,10 @@ fn changes() -> String {
 }
 
 /// A record's key, its partition if it has a key, its headers and its value.
-type Record = (Option<String>, Option<i32>, Vec<String>, Option<String>);
+pub type Record = (Option<String>, Option<i32>, Vec<String>, Option<String>);
 
 /// Reads until `count` records have come, and gives those of each topic by key.
-fn consume(kafka: &Kafka, topics: &[String], count: usize, alive: impl Fn()) -> BTreeMap<String, Vec<Record>> {
+pub fn consume(kafka: &Kafka, topics: &[String], count: usize, alive: impl Fn()) -> BTreeMap<String, Vec<Record>> {
     let shorten = |consumer::Record { partition, key, value, mut headers }| {
         headers.retain(|header| !header.starts_with("__debezium.context."));
         (key.clone(), key.map(|_| partition), headers, value.map(comparable))
@@ -246,7 +246,7 @@ async fn values_differ_where_debezium_loses_or_invents_them() {
 }
 
 /// Shows where two records first differ.
-fn difference(ours: &Record, theirs: &Record) -> Option<String> {
+pub fn difference(ours: &Record, theirs: &Record) -> Option<String> {
     let [ours, theirs] = [ours, theirs].map(|record| format!("{record:?}").replace("\\\"", "\""));
     let same = ours.chars().zip(theirs.chars()).take_while(|(ours, theirs)| ours == theirs).count();
     let around = |text: &str| text.chars().skip(same.saturating_sub(80)).take(200).collect::<String>();

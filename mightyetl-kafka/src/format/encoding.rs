@@ -1,10 +1,10 @@
 //! How a cell of each type becomes JSON.
 
 use mightyetl_core::value::{self, Extended, Invalid, Token};
-use mightyetl_core::{Error, Result, Type};
+use mightyetl_core::{Column, Error, Result, Type};
 
 use super::json::{Json, build, quote};
-use super::{Decimals, Format, Style, spatial, time};
+use super::{Decimals, Format, Style, mysql, spatial, time};
 
 /// What Debezium puts in the place of a large value that an update left alone.
 const UNAVAILABLE: &str = "__debezium_unavailable_value";
@@ -15,6 +15,8 @@ pub(super) enum Encoding {
     Text,
     Bool,
     Integer,
+    /// MySQL's `bigint unsigned`.
+    WideInteger,
     Float32,
     Float64,
     Bytes,
@@ -26,6 +28,8 @@ pub(super) enum Encoding {
     VariableScale,
     Bit,
     Bits,
+    /// With their leading zero bytes.
+    PaddedBits,
     Days,
     /// Since midnight, in units of so many microseconds.
     Time {
@@ -46,6 +50,10 @@ pub(super) enum Encoding {
     Hstore,
     Point,
     Geometry,
+    /// MySQL's form of a shape.
+    Shape {
+        point: bool,
+    },
     Vector {
         element: Box<Self>,
     },
@@ -57,6 +65,11 @@ pub(super) enum Encoding {
 }
 
 impl Encoding {
+    pub(super) fn of_column(column: &Column, style: Style) -> Self {
+        let special = if style.format == Format::Debezium { mysql::encoding(column) } else { None };
+        special.unwrap_or_else(|| Self::of(&column.ty, style))
+    }
+
     pub(super) fn of(ty: &Type, style: Style) -> Self {
         let unit = |precision: u8| if precision <= 3 { 1000 } else { 1 };
         match ty {
@@ -124,6 +137,10 @@ impl Encoding {
             Self::Text | Self::Bool | Self::Integer | Self::Digits | Self::IsoTimestamp { .. } => {
                 self.write(text, bound, out, scratch)?;
             }
+            Self::WideInteger => match text.parse::<u64>().map_err(|_| Invalid("integer"))? {
+                number if bound && number > i64::MAX as u64 => return Err(outside_schema("a number beyond 63 bits")),
+                number => out.integer(number),
+            },
             Self::Float32 => out.float(text.parse::<f32>().map_err(|_| Invalid("float"))?),
             Self::Float64 => out.float(text.parse::<f64>().map_err(|_| Invalid("float"))?),
             Self::Bytes => {
@@ -146,6 +163,11 @@ impl Encoding {
             }
             Self::Bit => out.raw(if bits(text, scratch)?.is_empty() { "false" } else { "true" }),
             Self::Bits => out.base64(bits(text, scratch)?),
+            Self::PaddedBits => {
+                bits(text, scratch)?;
+                scratch.resize(text.len().div_ceil(8), 0);
+                out.base64(scratch);
+            }
             Self::Days => out.integer(time::days(text)?),
             Self::Time { unit } => out.integer(value::time(text)? / unit),
             Self::Timestamp { unit } => wide_integer(time::since_1970(text, *unit)?, bound, out)?,
@@ -158,6 +180,7 @@ impl Encoding {
             Self::Hstore => out.string(&hstore(text)?),
             Self::Point => spatial::point(text, out)?,
             Self::Geometry => spatial::geometry(text, out, scratch)?,
+            Self::Shape { point } => mysql::shape(text, *point, out, scratch)?,
             Self::SparseVector => spatial::sparse_vector(text, out)?,
             Self::Vector { element } => {
                 let numbers =

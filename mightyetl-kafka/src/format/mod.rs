@@ -2,6 +2,7 @@
 
 mod encoding;
 mod json;
+mod mysql;
 mod other;
 mod plan;
 mod records;

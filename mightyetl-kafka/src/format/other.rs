@@ -50,8 +50,8 @@ impl Encoder {
             default: Option<&'a str>,
             backfill: Option<&'a str>,
         }
-        let table = change.table();
-        let schemas = self.style.schemas.then(schema_change_schemas);
+        let (table, source) = (change.table(), self.source_of(change.table()));
+        let schemas = self.style.schemas.then(|| schema_change_schemas(&source));
         let name = |out: &mut Vec<u8>| {
             out.raw("\"schema\":");
             out.string(&table.name.schema);
@@ -66,7 +66,7 @@ impl Encoder {
         })?;
         let value = wrapped(schemas.as_ref().map(|(_, value)| &**value), records, |out| {
             out.push(b'{');
-            self.transaction.write(&self.source_of(table), change, out);
+            self.transaction.write(&source, change, out);
             out.push(b',');
             name(out);
             let columns = table.columns.iter().map(|column| Described {
@@ -145,7 +145,7 @@ pub(super) fn message_schemas() -> Schemas {
     let value = structure([
         field("op", "string"),
         field("ts_ms", "int64").optional(),
-        source::schema(),
+        source::schema(false),
         transaction_schema(),
         message.debezium("connector.postgresql.Message").field("message"),
     ]);
@@ -156,7 +156,7 @@ pub(super) fn message_schemas() -> Schemas {
     }
 }
 
-fn schema_change_schemas() -> (String, String) {
+fn schema_change_schemas(source: &source::TablePart) -> (String, String) {
     let name = [field("schema", "string"), field("table", "string")];
     let column = structure([
         field("name", "string"),
@@ -166,7 +166,7 @@ fn schema_change_schemas() -> (String, String) {
         field("backfill", "string").optional(),
     ]);
     let rest = [array(column).field("columns"), array(plain("string")).field("key"), field("ts_ms", "int64")];
-    let value = structure([source::schema()].into_iter().chain(name.clone()).chain(rest));
+    let value = structure([source.schema()].into_iter().chain(name.clone()).chain(rest));
     let opening = |schema: super::schema::Schema, name| schema.named(name).version(1).opening();
     (opening(structure(name), "mightyetl.SchemaChangeKey"), opening(value, "mightyetl.SchemaChange"))
 }

@@ -7,7 +7,7 @@ use mightyetl_core::{Cell, Error, Result, Row, Table};
 use super::encoding::Encoding;
 use super::json::{Json, quote};
 use super::schema::{Schema, field, structure};
-use super::source::{self, TablePart};
+use super::source::TablePart;
 use super::{Format, Style};
 use crate::client::Topic;
 
@@ -31,7 +31,7 @@ pub(super) struct Schemas {
 
 impl Plan {
     pub(super) fn new(table: Arc<Table>, topic: Arc<Topic>, source: TablePart, style: Style) -> Self {
-        let fields = table.columns.iter().map(|column| (quote(&column.name) + ":", Encoding::of(&column.ty, style)));
+        let fields = table.columns.iter().map(|column| (quote(&column.name) + ":", Encoding::of_column(column, style)));
         Self { fields: fields.collect(), table, topic, source, style, schemas: None }
     }
 
@@ -44,7 +44,7 @@ impl Plan {
         let envelope = |partial| {
             let row = structure((0..table.columns.len()).map(|index| column(index, partial)));
             let row = row.optional().named(format!("{topic}.Value"));
-            let fields = [row.clone().field("before"), row.field("after"), source::schema(), transaction_schema()];
+            let fields = [row.clone().field("before"), row.field("after"), self.source.schema(), transaction_schema()];
             let times = ["ts_ms", "ts_us", "ts_ns"].map(|name| field(name, "int64").optional());
             let fields = fields.into_iter().chain([field("op", "string")]).chain(times);
             structure(fields).named(format!("{topic}.Envelope")).version(2).opening()

@@ -4,9 +4,9 @@ use mightyetl_core::{Column, Type};
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
-use super::Style;
 use super::encoding::Encoding;
 use super::json::build;
+use super::{Style, mysql};
 
 /// The fields are in the order in which Kafka Connect writes them.
 #[derive(Clone, Default, Serialize)]
@@ -97,8 +97,8 @@ impl Schema {
 
     /// The field for a column. An optional one has no default, which Kafka Connect would read in place of a NULL.
     pub(super) fn column(column: &Column, optional: bool, style: Style) -> Self {
-        let encoding = Encoding::of(&column.ty, style);
-        let schema = Self::of(&column.ty, &encoding).field(&column.name);
+        let encoding = Encoding::of_column(column, style);
+        let schema = mysql::schema(column).unwrap_or_else(|| Self::of(&column.ty, &encoding)).field(&column.name);
         if optional { schema.optional() } else { schema.with_default(default(column, &encoding)) }
     }
 
@@ -109,7 +109,7 @@ impl Schema {
             (Encoding::Bool | Encoding::Bit, _) => plain("boolean"),
             (Encoding::Integer, Type::Int16) => plain("int16"),
             (Encoding::Integer, Type::Int32) => plain("int32"),
-            (Encoding::Integer, _) => plain("int64"),
+            (Encoding::Integer | Encoding::WideInteger, _) => plain("int64"),
             (Encoding::Float32, _) => plain("float"),
             (Encoding::Float64, _) => plain("double"),
             (Encoding::Bytes, _) => plain("bytes"),
@@ -125,7 +125,7 @@ impl Schema {
             (Encoding::VariableScale, _) => structure([field("scale", "int32"), field("value", "bytes")])
                 .debezium("data.VariableScaleDecimal")
                 .doc("Variable scaled decimal"),
-            (Encoding::Bits, Type::Bits { length, .. }) => {
+            (Encoding::Bits | Encoding::PaddedBits, Type::Bits { length, .. }) => {
                 plain("bytes").debezium("data.Bits").parameter("length", length.unwrap_or(i32::MAX as u32))
             }
             (Encoding::Days, _) => plain("int32").debezium("time.Date"),
@@ -137,10 +137,18 @@ impl Schema {
             (Encoding::UtcTime, _) => text("time.ZonedTime"),
             (Encoding::Duration, _) => plain("int64").debezium("time.MicroDuration"),
             (Encoding::Hstore, _) | (_, Type::Json) => text("data.Json"),
-            (Encoding::Point, _) => {
+            (Encoding::Point | Encoding::Shape { point: true }, _) => {
                 let fields =
                     [field("x", "double"), field("y", "double")].into_iter().chain(shape().map(Self::optional));
                 structure(fields).debezium("data.geometry.Point").doc("Geometry (POINT)")
+            }
+            (Encoding::Shape { .. }, _) => {
+                let (keys, values) = (Some(plain("string").into()), Some(plain("string").into()));
+                let extensions = Self { keys, values, ..field("extensions", "map").optional() };
+                structure(shape().into_iter().chain([extensions]))
+                    .debezium("data.geometry.Geometry")
+                    .version(2)
+                    .doc("Geometry")
             }
             (Encoding::Geometry, Type::Other(name)) => {
                 let kind = if name == "geography" { "Geography" } else { "Geometry" };
@@ -170,10 +178,15 @@ impl Schema {
 /// value, but a key's schema is among the bytes that decide its partition.
 fn default(column: &Column, encoding: &Encoding) -> Option<String> {
     let expression = column.default.as_deref()?;
-    let literal = expression.strip_prefix('\'').and_then(|quoted| quoted.rsplit_once("'::"));
+    // Of a default in MySQL's parentheses, Debezium shows nothing.
+    if column.native.as_ref().is_some_and(|native| native.default.as_ref().is_some_and(|sql| sql.starts_with('('))) {
+        return None;
+    }
+    let quoted = expression.strip_prefix('\'');
+    let literal = quoted.and_then(|quoted| quoted.strip_suffix('\'').or_else(|| Some(quoted.rsplit_once("'::")?.0)));
     let text = match (literal, &column.ty) {
         (_, Type::Array { .. } | Type::Bytes | Type::Other(_) | Type::Decimal(None)) => return None,
-        (Some((literal, _)), _) => &literal.replace("''", "'"),
+        (Some(literal), _) => &literal.replace("''", "'"),
         (None, Type::Bool) => {
             if expression == "true" {
                 "t"
