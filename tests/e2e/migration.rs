@@ -231,8 +231,9 @@ fn a_partner_leaves_rejected_records_to_the_leader() {
 
 fn outlives_kills_while_copying_and_streaming(source: Db, target: Db) {
     let (source, gate) = (source.filled(), target.gate());
-    // Without a key, a row that came twice would stay twice.
-    source.query("CREATE TABLE notes (n int); INSERT INTO notes VALUES (-1)");
+    // Without a key, a row that came twice would stay twice. Its name has it copied last, so the first commit
+    // is of rows before the gate.
+    source.query("CREATE TABLE visits (n int); INSERT INTO visits VALUES (-1)");
     let job = job(&source, "copy_and_follow", "", &target);
     let copying = gate.start(&job, "run");
     source.change(0);
@@ -241,26 +242,26 @@ fn outlives_kills_while_copying_and_streaming(source: Db, target: Db) {
     gate.open();
     job.start_caught_up().kill();
 
-    let notes = || target.number("SELECT count(*) FROM notes");
+    let visits = || target.number("SELECT count(*) FROM visits");
     thread::scope(|scope| {
         let kills = scope.spawn(|| {
             for _ in 0..3 {
-                let (earlier, mut running) = (notes(), job.start("run"));
+                let (earlier, mut running) = (visits(), job.start("run"));
                 eventually("more changes", || {
                     running.assert_alive();
-                    notes() > earlier
+                    visits() > earlier
                 });
                 running.kill();
             }
         });
         for round in (2..).take_while(|_| !kills.is_finished()) {
-            source.query(&format!("INSERT INTO notes VALUES ({round}); UPDATE t0 SET n = n + 1 WHERE id < 99"));
+            source.query(&format!("INSERT INTO visits VALUES ({round}); UPDATE t0 SET n = n + 1 WHERE id < 99"));
         }
     });
     source.change(2);
     job.run("run --until-caught-up").expect_code(0);
     assert_eq!(target.rows(), source.rows());
-    assert_eq!(target.query("SELECT n FROM notes ORDER BY n"), source.query("SELECT n FROM notes ORDER BY n"));
+    assert_eq!(target.query("SELECT n FROM visits ORDER BY n"), source.query("SELECT n FROM visits ORDER BY n"));
 }
 
 #[test]
