@@ -90,9 +90,9 @@ impl<'a> Capture<'a> {
         // Where the tables are in a state that the source had. `None` once the targets have been told so.
         let mut goal = Some(start.number());
         loop {
-            self.join().await?;
+            let joined = self.join().await?;
             if self.roster.ledger.has_copies() {
-                self.copy(follower.take(), newcomers.is_empty()).await?;
+                self.copy(follower.take(), joined && newcomers.is_empty()).await?;
                 goal = Some(self.gauge.end(self.session).await?.number());
                 continue;
             }
@@ -169,13 +169,14 @@ impl<'a> Capture<'a> {
         self.roster.ledger.save(out, None).await
     }
 
-    /// Reads the log again for the tables that were copied while it ran on.
-    async fn join(&mut self) -> Result<()> {
+    /// Reads the log again for the tables that were copied while it ran on. Returns `false` if they have to be copied
+    /// once more with the stream at rest, as only that knows the XA transactions that were prepared before a snapshot.
+    async fn join(&mut self) -> Result<bool> {
         let (held, ledger) = (self.held(), &mut self.roster.ledger);
         let is_joining = |stage: &Stage| matches!(stage, Stage::Joining { .. });
         let first = ledger.tables.values().filter(|entry| is_joining(&entry.stage)).min_by_key(|entry| entry.from);
         let Some((first, &Stage::Joining { at, round })) = first.map(|entry| (entry, &entry.stage)) else {
-            return Ok(());
+            return Ok(true);
         };
         let (lane, snapshot) =
             (catch_up_lane(round), Position::new(first.from, first.from_detail.clone().unwrap_or_default()));
@@ -187,11 +188,11 @@ impl<'a> Capture<'a> {
             if halt.statements.iter().any(|statement| matches!(statement, Statement::XaCommit(_))) {
                 let joining = ledger.tables.values_mut().filter(|entry| is_joining(&entry.stage));
                 joining.for_each(|entry| entry.stage = Stage::Pending { wipe: true });
-                break;
+                return ledger.save(self.out, None).await.map(|()| false);
             }
         }
         ledger.joined();
-        ledger.save(self.out, None).await
+        ledger.save(self.out, None).await.map(|()| true)
     }
 
     fn schemas(&self) -> Result<Vec<mightyetl_core::copy::Schema>> {

@@ -30,6 +30,7 @@ pub(super) async fn run(session: &Session) -> Result<(Catalog, Vec<Definition>),
     if session.config.follows() {
         problems.extend(settings(session));
         problems.extend(replica(session).await.err());
+        problems.extend(may_lock(session).await.err());
         if session.variable("log_bin") == "ON" {
             problems.extend(log(session, &definitions).await);
         }
@@ -75,6 +76,10 @@ pub(super) fn table(session: &Session, definition: &Definition) -> Vec<Error> {
     let (config, name, mut problems) = (&session.config, &definition.name, Vec::new());
     if config.mode == Mode::CopyAndFollow {
         problems.extend(has_snapshots(definition).err());
+    }
+    if definition.versioned && config.follows() {
+        let error = Error::fatal("it is system-versioned, and the log mixes its history with its rows").in_table(name);
+        problems.push(error.with_remedy("leave the table out, or use `mode: copy`"));
     }
     let unlogged = |key: &&catalog::ForeignKey| key.cascades() && config.follows() && !config.accept_cascades;
     if let Some(key) = definition.foreign_keys.iter().find(unlogged) {
@@ -143,6 +148,16 @@ fn settings(session: &Session) -> Vec<Error> {
         );
     }
     problems
+}
+
+/// Only GTIDs can tie a snapshot to the log without a lock. Trying one would hold writers up, so the grants are read.
+async fn may_lock(session: &Session) -> Result<()> {
+    if session.gtids || session.config.mode != Mode::CopyAndFollow {
+        return Ok(());
+    }
+    let grants = session.query::<String>("SHOW GRANTS").await.doing("reading the user's grants")?.concat();
+    let may = ["ALL PRIVILEGES", "LOCK TABLES", "RELOAD", "FLUSH_TABLES"].iter().any(|grant| grants.contains(grant));
+    if may { Ok(()) } else { Err(copy::cannot_lock(session)) }
 }
 
 /// A replica has to log what it replicates.

@@ -232,17 +232,17 @@ impl Roster<'_> {
             return self.goes_on(name, cause).map(drop);
         }
         Err(Error::fatal(cause).in_table(name).with_remedy(format!(
-            "have it copied with `mightyetl copy FILE '{name}'` and then run; set binlog_row_metadata = FULL to prevent it"
+            "have it copied with `mightyetl copy FILE '{name}'` and then run; binlog_row_metadata = FULL prevents this"
         )))
     }
 
-    /// Does what `on_drift` says about rows that changed with no trace in the log. Returns whether the table streams on.
+    /// Does what `on_drift` says about rows that changed with no trace in the log. Returns whether it streams on.
     fn goes_on(&mut self, name: &TableName, cause: &str) -> Result<bool> {
         let cause = format!("the log does not show all that happened to {name}: {cause}");
         match self.session.config.on_drift() {
             OnDrift::Stop => {
                 return Err(Error::fatal(cause).with_remedy(format!(
-                    "have it copied again with `mightyetl copy FILE '{name}'` and then run, or set `on_drift` to copy or ignore"
+                    "have it copied with `mightyetl copy FILE '{name}'` and then run, or set `on_drift` otherwise"
                 )));
             }
             OnDrift::Ignore => tracing::warn!(pipeline = self.session.pipeline, "{cause}"),
@@ -259,8 +259,8 @@ impl Roster<'_> {
     }
 }
 
-/// Completes a definition that the log gives. A column that no statement touches in between is taken from the definition
-/// before, or else from the catalog.
+/// Completes a definition that the log gives. A column that no statement touches in between is taken from the
+/// definition before, or else from the catalog.
 fn as_logged(old: &Footprint, logged: &Definition, current: Option<&Definition>, later: &[&Later]) -> Definition {
     let field = |column: &Field| {
         let names_it = |edit: &Edit| edit.from.iter().chain(&edit.to).any(|name| same_name(name, &column.name));
@@ -272,8 +272,9 @@ fn as_logged(old: &Footprint, logged: &Definition, current: Option<&Definition>,
         let kept = old.trace(&column.name).filter(|trace| trace.changes == 0).and_then(|trace| trace.origin);
         let now = current.filter(|_| untouched).and_then(|now| now.columns.iter().find(|now| now.name == column.name));
         let fits = |field: &&Field| field.charset == column.charset || field.kind != column.kind;
-        // A default that is not a literal stands for one that is not known.
-        let unknown = || Field { default: Some(Initial::Expression("NULL".into())), ..column.clone() };
+        // What an added column holds in older rows is not known, which a default that is no literal says.
+        let is_added = old.trace(&column.name).is_none_or(|trace| trace.origin.is_none());
+        let unknown = || Field { default: is_added.then(|| Initial::Expression("NULL".into())), ..column.clone() };
         kept.map(|index| &old.fields()[index]).into_iter().chain(now).find(fits).cloned().unwrap_or_else(unknown)
     };
     let before = old.definition.clone().expect("a live table has a definition");

@@ -82,7 +82,9 @@ async fn two_targets_end_equal_after_kills_in_copy_handover_and_stream() {
             move || {
                 while !done.load(Ordering::Relaxed) {
                     let statements: Vec<_> = (0..random.usize(1..12)).map(|_| statement(&mut random)).collect();
-                    writer.execute(&format!("BEGIN; {}; DO SLEEP(0.002); COMMIT", statements.join(";")));
+                    let done = writer.try_execute(&format!("BEGIN; {}; DO SLEEP(0.002); COMMIT", statements.join(";")));
+                    // Another test's long query can leave a snapshot only the lock that may deadlock with a writer.
+                    assert!(done.as_ref().err().is_none_or(|error| error.contains("1213")), "{done:?}");
                 }
             }
         });

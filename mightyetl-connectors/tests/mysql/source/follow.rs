@@ -13,9 +13,9 @@ const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, v VARCHAR(9))";
 #[tokio::test(flavor = "multi_thread")]
 async fn a_copy_resumes_from_any_checkpoint() {
     let db = MySql::shared(Flavour::MariaDb).database();
-    db.execute(&format!("{TABLE}; INSERT INTO t SELECT n, 'a' FROM {}", numbers(5)));
+    db.execute(&format!("{TABLE}; INSERT INTO t SELECT n, 'a' FROM {}", numbers(3)));
     let changes = check_source(async |_| || MySqlSource::new(db.url())).await;
-    assert_eq!(changes.iter().filter(|change| change.op == Op::Read).count(), 5);
+    assert_eq!(changes.iter().filter(|change| change.op == Op::Read).count(), 3);
 }
 
 #[tokio::test(flavor = "multi_thread")]

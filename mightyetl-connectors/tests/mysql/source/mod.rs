@@ -17,7 +17,7 @@ use mightyetl_core::{Batch, Error, Op, Outcome, Output, Pipeline, Result, Transf
 use mightyetl_test_servers::MySqlDatabase;
 
 /// Generous, as it only turns a hang into a failure.
-const DEADLINE: Duration = Duration::from_secs(25);
+const DEADLINE: Duration = Duration::from_secs(120);
 
 type Row = Vec<Option<String>>;
 

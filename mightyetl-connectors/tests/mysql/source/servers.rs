@@ -1,12 +1,15 @@
 //! What needs servers of its own. Starting one takes a second or two, so each test takes several cases in turn.
 
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
 use mightyetl_connectors::mysql::{Mode, MySqlSource};
 use mightyetl_core::testkit::Recorder;
 use mightyetl_core::{Op, Pipeline};
 use mightyetl_test_servers::{Flavour, MySql};
 
 use super::copy::hand_over_under_writes;
-use super::{Job, assert_says, eventually, finish, numbers};
+use super::{Job, assert_says, eventually, finish, numbers, user_with};
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, v INT)";
 
@@ -14,6 +17,10 @@ const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, v INT)";
 async fn m1_m2_m3_m4_m6_m7_m9_on_mysql_without_gtids() {
     let server = MySql::builder(Flavour::MySql).gtids(false).option("binlog_row_metadata", "FULL").start();
     hand_over_under_writes(&server.database(), &["LOCK TABLES ON DB.*", "RELOAD ON *.*"]).await;
+    let db = server.database();
+    let url = user_with(&db, "follower", &["SELECT, REPLICATION CLIENT, REPLICATION SLAVE ON *.*"]);
+    let problems = Pipeline::new("job", MySqlSource::new(url)).to(Recorder::default()).check().await;
+    assert_says(&problems[0], "lock", "GRANT RELOAD");
     one_after_the_other(&server).await;
 }
 
@@ -40,6 +47,8 @@ async fn one_after_the_other(server: &MySql) {
     m7_compressed_events_are_read(server).await;
     m9_xa_rows_wait_for_their_commit(server).await;
     m4_a_quiet_table_outlives_a_purge_and_a_gap_stops_it(server).await;
+    it_goes_on_after_the_server_restarts(server).await;
+    m4_a_damaged_event_stops_it(server).await;
     m5_a_log_that_was_written_anew_stops_it(server).await;
 }
 
@@ -151,6 +160,34 @@ async fn m4_a_quiet_table_outlives_a_purge_and_a_gap_stops_it(server: &MySql) {
     assert_says(&job.failure().await, "", "--again");
     finish(job.pipeline(job.source()).again()).await.unwrap();
     assert_eq!(job.news().await, ["truncate t", "read t id=1 v=1", "read t id=2 v=2"]);
+}
+
+async fn it_goes_on_after_the_server_restarts(server: &MySql) {
+    let mut job = begun(server).await;
+    job.db.execute("INSERT INTO t VALUES (1, 1)");
+    let running = job.pipeline(job.source()).limits(|limits| limits.max_backoff = Duration::from_millis(50)).spawn();
+    running.caught_up().await.unwrap();
+    server.restart();
+    job.db.execute("INSERT INTO t VALUES (2, 2)");
+    eventually("it reconnects", || job.count(Op::Insert) == 2).await;
+    running.stop().await.unwrap();
+
+    let lag = async |job: &Job| job.pipeline(job.source()).log_status().await.unwrap().unwrap().lag_bytes;
+    job.db.execute("INSERT INTO t VALUES (3, 3)");
+    assert!(lag(&job).await > 0);
+    assert_eq!(job.news().await, ["insert t id=1 v=1", "insert t id=2 v=2", "insert t id=3 v=3"]);
+    assert_eq!(lag(&job).await, 0);
+}
+
+async fn m4_a_damaged_event_stops_it(server: &MySql) {
+    const VALUE: u32 = 0x7a5b_6c4d;
+    let job = begun(server).await;
+    job.db.execute(&format!("INSERT INTO t VALUES (1, {VALUE})"));
+    let file = server.data_dir().join(server.query("SHOW BINARY LOGS").pop().unwrap().remove(0).unwrap());
+    let at = std::fs::read(&file).unwrap().windows(4).rposition(|bytes| bytes == VALUE.to_le_bytes()).unwrap();
+    std::fs::File::options().write(true).open(file).unwrap().write_all_at(&[0], at as u64).unwrap();
+    assert_says(&job.failure().await, "checksum", "");
+    assert_eq!(job.count(Op::Insert), 0);
 }
 
 async fn m5_a_log_that_was_written_anew_stops_it(server: &MySql) {

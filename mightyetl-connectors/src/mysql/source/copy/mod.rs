@@ -12,6 +12,7 @@ use mysql_async::prelude::Queryable;
 
 use self::keys::Key;
 use self::snapshot::Snapshot;
+pub(super) use self::snapshot::cannot_lock;
 use super::footprint::Ledger;
 use super::place::Place;
 use super::preflight;
@@ -27,8 +28,9 @@ pub(super) async fn run(session: &Session, ledger: &mut Ledger, out: &Feed) -> R
     let waiting = ledger.tables.iter().filter(|(_, entry)| entry.stage.is_copied());
     let waiting: Vec<_> = waiting.map(|(name, _)| name.clone()).collect();
     let jobs = config.copy_jobs.unwrap_or(DEFAULT_JOBS);
-    let Snapshot { mut readers, definitions, place } = snapshot::take(session, &waiting, jobs, out.context()).await?;
-    let (at, time_us) = (place.as_ref().map_or(1, Place::number), now_us());
+    let Snapshot { mut readers, definitions, place, at } =
+        snapshot::take(session, &waiting, jobs, out.context()).await?;
+    let time_us = now_us();
     let moment = Moment { at, detail: place.as_ref().map(encode), time_us };
 
     let mut copy = Copier::new(ledger, moment, config.mode, config.copy_jobs, out);

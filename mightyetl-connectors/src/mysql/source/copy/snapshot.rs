@@ -1,9 +1,10 @@
 //! Puts several connections on one snapshot, and ties it to a place in the log.
 //!
 //! A snapshot cannot be shared, so each reader takes its own, and they are alike if nothing was committed in between.
-//! Where the server can show that, no lock is taken. Otherwise the tables are locked for the few round trips that it
-//! takes. LOCK TABLES comes before FLUSH TABLES WITH READ LOCK, because a flush that meets a long query keeps everyone
-//! off that query's table until it ends, even after the flush itself has given up.
+//! Where the server can show that, no lock is taken. Otherwise one is held for the few round trips that it takes, and
+//! each kind can do harm. A flush that meets a long query keeps everyone off that query's table until it ends, even
+//! after the flush has given up. A LOCK TABLES that holds one table and waits for another deadlocks with a writer of
+//! both, and the server ends the writer's transaction. So the ways are tried in the order of their harm.
 
 use std::time::Duration;
 
@@ -24,7 +25,9 @@ const IMPATIENT: &str = "SET lock_wait_timeout = 1";
 const TIMED_OUT: [u16; 2] = [1205, 1213];
 /// Between two attempts, for those writers to get their work done.
 const REST: Duration = Duration::from_secs(1);
-const TRIES_WITHOUT_LOCK: usize = 200;
+/// How often to look for a moment without a commit, with all readers and with one.
+const TRIES: usize = 20;
+const TRIES_ALONE: usize = 200;
 /// Below this a table is read by one reader.
 const BYTES_PER_READER: u64 = 4 << 20;
 
@@ -33,8 +36,18 @@ pub(super) struct Snapshot {
     pub(super) readers: Vec<Conn>,
     /// Of those tables that exist.
     pub(super) definitions: Vec<Definition>,
-    /// `None` in `mode: copy`.
+    /// `None` in `mode: copy`, and for a partner.
     pub(super) place: Option<Place>,
+    /// It holds no transaction from this number on.
+    pub(super) at: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Unlocked,
+    OneReader,
+    LockTables,
+    Flush,
 }
 
 enum Locked {
@@ -47,6 +60,8 @@ enum Locked {
 enum Taken {
     Alike(Option<Place>),
     Unsure,
+    /// Without a lock, this server cannot say.
+    Unknowable,
 }
 
 pub(super) async fn take(session: &Session, names: &[TableName], jobs: usize, pipeline: &Context) -> Result<Snapshot> {
@@ -55,13 +70,17 @@ pub(super) async fn take(session: &Session, names: &[TableName], jobs: usize, pi
         let names: Vec<_> = definitions.iter().map(|definition| definition.name.clone()).collect();
         let useful: u64 = definitions.iter().map(|definition| definition.size.bytes / BYTES_PER_READER + 1).sum();
         let mut readers = connect(session, jobs.min(useful as usize).max(1)).await?;
-        let taken = align(session, &names, &mut readers).await?;
+        let (taken, past) = match pipeline.is_partner() {
+            true => (Taken::Alike(None), overlap(session, &mut readers).await?),
+            false => (align(session, &names, &mut readers).await?, 1),
+        };
         if let Taken::Alike(_) = taken {
             try_join_all(readers.iter_mut().map(|reader| hold(reader, &names))).await?;
         }
         pin.query_drop("COMMIT").await.doing("ending a transaction")?;
         if let Taken::Alike(place) = taken {
-            return Ok(Snapshot { readers, definitions, place: with_gtids(session, place).await? });
+            let place = with_gtids(session, place).await?;
+            return Ok(Snapshot { readers, definitions, at: place.as_ref().map_or(past, Place::number), place });
         }
         drop(readers);
         tracing::info!(pipeline = pipeline.name(), "the snapshot waits for a moment without an open write");
@@ -92,63 +111,108 @@ async fn connect(session: &Session, count: usize) -> Result<Vec<Conn>> {
 
 /// Starts the readers' snapshots. It may leave fewer readers.
 async fn align(session: &Session, names: &[TableName], readers: &mut Vec<Conn>) -> Result<Taken> {
-    if let taken @ Taken::Alike(_) = begin(session, readers, false).await? {
-        return Ok(taken);
-    }
-    let locked = match lock(session, names).await {
-        // That connection may be one too many.
-        Err(error) if error.is_transient() && readers.len() > 1 => Locked::Busy,
-        locked => locked?,
+    use Way::{Flush, LockTables, OneReader, Unlocked};
+    let ways: &[Way] = match (session.server.is_mariadb(), names.len()) {
+        // Its LOCK TABLES need not wait, and one reader is always right.
+        (true, _) => &[Unlocked, LockTables, OneReader],
+        (false, 0..=1) => &[Unlocked, LockTables, Flush, OneReader],
+        (false, _) => &[Unlocked, Flush, OneReader, LockTables],
     };
-    if let Locked::By(mut holder) = locked {
-        let taken = begin(session, readers, true).await;
-        // If this fails, the lock may have ended early with its connection.
-        holder.query_drop("UNLOCK TABLES").await.doing("unlocking the tables")?;
-        return taken;
-    }
-    readers.truncate(1);
-    if session.config.follows() && !session.gtids {
-        return match locked {
-            Locked::Denied => Err(cannot_lock(session)),
-            _ => Ok(Taken::Unsure),
+    let mut denials = 0;
+    for &way in ways {
+        let locked = match way {
+            Unlocked | OneReader => {
+                readers.truncate(if way == OneReader { 1 } else { readers.len() });
+                for _ in 0..if way == OneReader { TRIES_ALONE } else { TRIES } {
+                    match begin(session, readers, false).await? {
+                        Taken::Unsure => {}
+                        Taken::Unknowable => break,
+                        alike => return Ok(alike),
+                    }
+                }
+                continue;
+            }
+            LockTables | Flush => lock(session, names, way).await?,
         };
-    }
-    for _ in 0..TRIES_WITHOUT_LOCK {
-        if let taken @ Taken::Alike(_) = begin(session, readers, false).await? {
-            return Ok(taken);
+        match locked {
+            Locked::By(mut holder) => {
+                let taken = begin(session, readers, true).await;
+                // If this fails, the lock may have ended early with its connection.
+                holder.query_drop("UNLOCK TABLES").await.doing("unlocking the tables")?;
+                return taken;
+            }
+            Locked::Busy => {}
+            Locked::Denied => denials += 1,
         }
     }
-    Ok(Taken::Unsure)
+    if denials == 2 && !session.gtids { Err(cannot_lock(session)) } else { Ok(Taken::Unsure) }
 }
 
-fn cannot_lock(session: &Session) -> Error {
+/// A partner's rows overlap the stream anyway, so it needs only a place that is past its snapshots.
+async fn overlap(session: &Session, readers: &mut [Conn]) -> Result<u64> {
+    start(readers).await?;
+    if !session.config.follows() {
+        return Ok(1);
+    }
+    // Each of these may be visible before it counts as executed.
+    let owned = if session.gtids && !session.server.is_mariadb() {
+        global(session, "gtid_owned").await?
+    } else {
+        String::new()
+    };
+    Ok(Place::end(session).await?.number() + owned.matches('#').count() as u64)
+}
+
+pub(in crate::mysql::source) fn cannot_lock(session: &Session) -> Error {
     let database = sql::ident(session.settings.database());
-    Error::fatal("without GTIDs a copy takes a short lock, and the user may take none")
-        .with_remedy(format!("run GRANT LOCK TABLES ON {database}.* TO the user, or set gtid_mode = ON"))
+    Error::fatal("without GTIDs a copy takes a short lock, and the user may take none").with_remedy(format!(
+        "set gtid_mode = ON, or GRANT RELOAD, PROCESS ON *.* or LOCK TABLES ON {database}.* to the user"
+    ))
 }
 
-async fn lock(session: &Session, names: &[TableName]) -> Result<Locked> {
-    let mut conn = session.another().await?;
+async fn lock(session: &Session, names: &[TableName], way: Way) -> Result<Locked> {
+    const LONG_QUERIES: &str = "SELECT 1 FROM information_schema.PROCESSLIST
+        WHERE COMMAND IN ('Query', 'Execute') AND TIME > 1 AND STATE <> 'User lock'";
+    let mut conn = match session.another().await {
+        // It may be one connection too many.
+        Err(error) if error.is_transient() => return Ok(Locked::Busy),
+        conn => conn?,
+    };
     // Should this process freeze, the server ends the lock.
     conn.query_drop(format!("{IMPATIENT}, wait_timeout = {}", LEASE.as_secs())).await.doing("locking the tables")?;
-    let tables: Vec<_> = names.iter().map(|name| format!("{} READ", sql::table(name))).collect();
-    let narrow = if tables.is_empty() { "DO 0".to_owned() } else { format!("LOCK TABLES {}", tables.join(", ")) };
-    for statement in [&narrow, "FLUSH TABLES WITH READ LOCK"] {
-        match conn.query_drop(statement).await {
-            Err(error) if is_one_of(&error, &DENIED) => {}
-            Err(error) if is_one_of(&error, &TIMED_OUT) => return Ok(Locked::Busy),
+    let tables = names.iter().map(|name| format!("{} READ", sql::table(name))).collect::<Vec<_>>().join(", ");
+    let (statement, tries) = match way {
+        Way::Flush if conn.query_first::<u8, _>(LONG_QUERIES).await.doing("looking for long queries")?.is_some() => {
+            return Ok(Locked::Busy);
+        }
+        Way::Flush => ("FLUSH TABLES WITH READ LOCK".to_owned(), 1),
+        _ if names.is_empty() => ("DO 0".to_owned(), 1),
+        _ if session.server.is_mariadb() => (format!("LOCK TABLES {tables} NOWAIT"), TRIES_ALONE),
+        _ => (format!("LOCK TABLES {tables}"), 1),
+    };
+    for _ in 0..tries {
+        match conn.query_drop(&statement).await {
+            Err(error) if is_one_of(&error, &DENIED) => return Ok(Locked::Denied),
+            Err(error) if is_one_of(&error, &TIMED_OUT) => {}
             locked => return locked.doing("locking the tables").map(|()| Locked::By(conn)),
         }
     }
-    Ok(Locked::Denied)
+    Ok(Locked::Busy)
+}
+
+async fn start(readers: &mut [Conn]) -> Result<()> {
+    let start = readers.iter_mut().map(|reader| reader.query_drop("START TRANSACTION WITH CONSISTENT SNAPSHOT"));
+    try_join_all(start).await.doing("taking the snapshot").map(drop)
 }
 
 async fn begin(session: &Session, readers: &mut [Conn], locked: bool) -> Result<Taken> {
     let (follows, mariadb) = (session.config.follows(), session.server.is_mariadb());
     let sure = locked || readers.len() == 1 && !follows;
-    let before = if !sure && !mariadb && session.gtids { settled_gtids(session).await? } else { None };
-    let start = readers.iter_mut().map(|reader| reader.query_drop("START TRANSACTION WITH CONSISTENT SNAPSHOT"));
-    try_join_all(start).await.doing("taking the snapshot")?;
+    if !sure && (!session.gtids || session.variable("log_bin") != "ON") {
+        return Ok(Taken::Unknowable);
+    }
+    let before = if sure || mariadb { None } else { settled_gtids(session).await? };
+    start(readers).await?;
     if sure && !follows {
         return Ok(Taken::Alike(None));
     }
@@ -169,12 +233,14 @@ async fn begin(session: &Session, readers: &mut [Conn], locked: bool) -> Result<
 
 /// MySQL's GTIDs, unless a transaction is between getting one and having it counted, and so may or may not be visible.
 async fn settled_gtids(session: &Session) -> Result<Option<String>> {
-    let read =
-        async |name| session.query::<String>(&format!("SELECT @@GLOBAL.{name}")).await.doing("reading the GTIDs");
-    match read("gtid_owned").await?.concat().is_empty() {
-        true => Ok(Some(read("gtid_executed").await?.concat())),
+    match global(session, "gtid_owned").await?.is_empty() {
+        true => global(session, "gtid_executed").await.map(Some),
         false => Ok(None),
     }
+}
+
+async fn global(session: &Session, name: &str) -> Result<String> {
+    Ok(session.query::<String>(&format!("SELECT @@GLOBAL.{name}")).await.doing("reading the GTIDs")?.concat())
 }
 
 /// The file and offset that MariaDB gives a snapshot.

@@ -114,10 +114,7 @@ impl Log {
             }
             _ => {}
         }
-        let step = at.end.wrapping_sub(self.offset as u32);
-        if at.end != 0 && (at.end > self.offset as u32 || step < 1 << 31) {
-            self.offset += u64::from(step);
-        }
+        self.offset = widen(at.end, self.offset);
         if let Some(resumes_at) = self.resumes_at {
             self.resumes_at = Some(resumes_at).filter(|&offset| self.offset < offset);
             return Ok((Event::Other, false));
@@ -193,6 +190,14 @@ impl Log {
     }
 }
 
+/// The offset that an event's 32 bits stand for. Events that are not in the file, or come again, leave it as it was.
+#[inline]
+fn widen(end: u32, before: u64) -> u64 {
+    let step = end.wrapping_sub(before as u32);
+    // No event has 2 GiB.
+    if end != 0 && (end > before as u32 || step < 1 << 31) { before + u64::from(step) } else { before }
+}
+
 fn received(event: Option<mysql_async::Result<Raw>>) -> Result<Raw> {
     match event {
         Some(Ok(event)) => Ok(event),
@@ -227,5 +232,19 @@ fn fold(statement: &mut Statement) {
     };
     for name in names {
         *name = TableName::new(name.schema.to_lowercase(), name.name.to_lowercase());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn m3_offsets_go_on_past_4_gib() {
+        const WRAP: u64 = 1 << 32;
+        assert_eq!(widen(900, 800), 900);
+        assert_eq!(widen(100, WRAP - 50), WRAP + 100);
+        assert_eq!(widen(200, WRAP + 100), WRAP + 200);
+        assert_eq!((widen(0, WRAP - 50), widen(126, 800)), (WRAP - 50, 800));
     }
 }
