@@ -159,7 +159,7 @@ fn the_examples_fit_the_schema_load_and_run() {
     for name in names(&originals).iter().filter(|name| *name != "out" && !name.starts_with('.')) {
         assert!(Command::new("cp").arg("-R").arg(originals.join(name)).arg(&examples).status().unwrap().success());
     }
-    let urls = "SOURCE_URL=postgres:///shop\nLEGACY_URL=mysql://localhost/shop\nTARGET_URL=postgres:///new";
+    let urls = "SOURCE_URL=postgres:///shop\nLEGACY_URL=mysql://app@localhost/shop\nTARGET_URL=postgres:///new";
     fs::write(examples.join(".env"), urls).unwrap();
     let validate = validator();
     for name in names(&examples).iter().filter(|name| name.ends_with(".yaml")) {

@@ -32,6 +32,7 @@ fn a_standby_takes_over_from_a_killed_and_from_a_frozen_instance() {
         };
         let mut second = there.start("run");
         await_standby(&there, &mut second);
+        second.await_log("share a copy only if its one target is Postgres or MySQL");
         here.await_more_rows(&mut first);
         assert_eq!(there.status()["rows_read"], 0);
         take_over(&first, Signal::KILL, &there, &mut second);
