@@ -1,4 +1,4 @@
-//! `legacy`: one migration of four MariaDB tables into Postgres, which is killed halfway, resumed and verified.
+//! `legacy`: one migration of four MariaDB tables into Postgres, which is killed about halfway, resumed and verified.
 
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,8 @@ const SCRIPTS: &[&str] =
     &[script!("legacy_customers"), script!("legacy_attributes"), script!("legacy_orders"), script!("legacy_items")];
 /// Each script's share of the rows.
 const TENTHS: [u64; 4] = [1, 3, 2, 4];
+/// About what a row takes in Postgres.
+const ROW_BYTES: u64 = 150;
 
 pub const WORKLOADS: &[Workload] = &[
     Workload::backlog("shop", SCRIPTS, 73_000_000).copied("shop"),
@@ -59,9 +61,10 @@ pub fn run(bench: &Bench) {
 
 /// The time of both processes together, and the higher of their peaks.
 fn migrate(descriptor: &ours::Descriptor, target: &Database, rows: u64) -> Usage {
-    let inserted = "SELECT coalesce(sum(n_tup_ins), 0) FROM pg_stat_user_tables WHERE schemaname = 'public'";
+    // Counting would scan the tables, and Postgres's statistics lag.
+    let size = "SELECT coalesce(sum(pg_relation_size(relid)), 0) FROM pg_stat_user_tables WHERE schemaname = 'public'";
     let mut process = descriptor.spawn("run", &[]);
-    while target.value(inserted).parse::<u64>().expect("a count") < rows / 2 {
+    while target.value(size).parse::<u64>().expect("a size") < rows / 2 * ROW_BYTES {
         assert!(process.is_running(), "mightyetl ended before it was halfway");
         std::thread::sleep(Duration::from_millis((rows / 50_000).clamp(50, 1000)));
     }
