@@ -6,7 +6,6 @@ mod connections;
 mod proof;
 mod source;
 mod support;
-#[cfg(feature = "wip-target")]
 mod target;
 #[cfg(feature = "sql")]
 mod to_postgres;

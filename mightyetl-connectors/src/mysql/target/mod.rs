@@ -26,6 +26,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
 use self::locks::Locks;
+pub(crate) use self::schema::complete;
 use self::writer::Writer;
 use super::error::Doing;
 use super::settings::{Server, Settings};

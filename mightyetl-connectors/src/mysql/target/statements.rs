@@ -195,10 +195,20 @@ impl Applier<'_> {
         };
         let defaulted: Vec<_> = plan.written.iter().copied().filter(has_default).collect();
         let lacks = |row: &Cells<'_>, index: usize| row.cell(index) == Cell::Unchanged;
-        for run in rows.chunk_by(|a, b| defaulted.iter().all(|&index| lacks(a, index) == lacks(b, index))) {
+        // In a LOAD DATA with SET, MariaDB numbers a row that has a 0, whatever `sql_mode` says.
+        let numbered = plan.written.iter().copied().find(|&index| plan.columns[index].field.auto_increment);
+        let has_zero = |row: &Cells<'_>| {
+            numbered
+                .and_then(|index| row.cell(index).value())
+                .is_some_and(|text| !text.trim_start_matches('-').starts_with(|c| matches!(c, '1'..='9')))
+        };
+        let is_alike = |a: &Cells<'_>, b: &Cells<'_>| {
+            has_zero(a) == has_zero(b) && defaulted.iter().all(|&index| lacks(a, index) == lacks(b, index))
+        };
+        for run in rows.chunk_by(is_alike) {
             let is_given = |&index: &usize| !(defaulted.contains(&index) && lacks(&run[0], index));
             let given: Vec<_> = plan.written.iter().copied().filter(is_given).collect();
-            match self.server.loads && run.len() >= FEWEST_TO_LOAD && !given.is_empty() {
+            match self.server.loads && run.len() >= FEWEST_TO_LOAD && !given.is_empty() && !has_zero(&run[0]) {
                 true => self.load(&given, run)?,
                 false => self.values(&given, run, false)?,
             }

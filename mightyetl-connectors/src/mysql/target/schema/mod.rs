@@ -10,6 +10,7 @@
 //! source transactions. Otherwise it [undoes](Session::make_way) its rows, and the pipeline replays them.
 
 mod columns;
+mod complete;
 mod evolve;
 mod indexes;
 mod record;
@@ -23,6 +24,7 @@ use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
 use self::columns::Wanted;
+pub(crate) use self::complete::complete;
 pub(super) use self::record::remove;
 use self::record::{Deeds, End, Record};
 use super::plan::{self, Options, Plan};
