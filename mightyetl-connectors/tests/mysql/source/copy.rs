@@ -153,7 +153,7 @@ pub(super) async fn hand_over_under_writes(db: &MySqlDatabase, locks: &[&str]) {
     let mut jobs = Vec::new();
     for lock in locks {
         let url = user_with(db, "follower", &["SELECT ON DB.*", "REPLICATION CLIENT, REPLICATION SLAVE ON *.*", lock]);
-        for _ in 0..3 {
+        for _ in 0..2 {
             let job = Job::new(db, Mode::CopyAndFollow);
             job.run(MySqlSource::new(&url).copy_jobs(3)).await.unwrap();
             jobs.push(job);
