@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use mightyetl_core::proof::{Fix, Layout, Rows, Selection, Sink, TargetProof, TargetRows};
-use mightyetl_core::{Error, Result, Row, Table, Type, async_trait};
+use mightyetl_core::{Context, Error, Result, Row, Table, Type, async_trait};
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 use tokio::sync::Mutex;
@@ -13,6 +13,7 @@ use super::{Reader, Stored, rules, session};
 use crate::mysql::catalog::{Field, Kind};
 use crate::mysql::error::Doing;
 use crate::mysql::settings::Server;
+use crate::mysql::target::complete;
 use crate::mysql::target::plan::{Options, Plan};
 use crate::mysql::types::{self, ZeroDates};
 use crate::mysql::value::Codec;
@@ -21,11 +22,12 @@ pub(in crate::mysql) struct Replica {
     conn: Mutex<Conn>,
     server: Server,
     database: String,
+    pipeline: Context,
 }
 
 impl Replica {
-    pub(in crate::mysql) async fn new(conn: Conn, server: Server, database: &str) -> Result<Self> {
-        Ok(Self { conn: session(conn).await?, server, database: database.into() })
+    pub(in crate::mysql) async fn new(conn: Conn, server: Server, database: &str, pipeline: &Context) -> Result<Self> {
+        Ok(Self { conn: session(conn).await?, server, database: database.into(), pipeline: pipeline.clone() })
     }
 
     async fn plan(&self, table: &Arc<Table>) -> Result<Plan> {
@@ -48,7 +50,8 @@ impl TargetProof for Replica {
     }
 
     async fn complete(&self, tables: &[Arc<Table>]) -> Result<Vec<Result<String>>> {
-        let mut outcomes = Vec::new();
+        // A foreign key needs the unique indexes of other tables.
+        let mut outcomes = complete(&mut *self.conn.lock().await, self.server, &self.pipeline, tables).await?;
         for table in tables {
             match self.plan(table).await {
                 Ok(plan) => outcomes.extend(rules::complete(&mut *self.conn.lock().await, &plan).await?),

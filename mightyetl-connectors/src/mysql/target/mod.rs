@@ -156,9 +156,9 @@ impl Target for MySqlTarget {
         checkpoints::read(&mut self.connect().await?.0, pipeline.name()).await
     }
 
-    async fn proof(&self, _: &Context) -> Result<Option<Box<dyn TargetProof>>> {
+    async fn proof(&self, pipeline: &Context) -> Result<Option<Box<dyn TargetProof>>> {
         let (conn, server) = self.connect().await?;
-        Ok(Some(Box::new(super::proof::Replica::new(conn, server, self.settings()?.database()).await?)))
+        Ok(Some(Box::new(super::proof::Replica::new(conn, server, self.settings()?.database(), pipeline).await?)))
     }
 
     async fn remove(&self, pipeline: &Context) -> Result<Vec<String>> {

@@ -8,7 +8,9 @@ use super::*;
 use crate::support::on_both;
 
 /// A type of Postgres, a value, how it is read back, and what that gives.
-const TYPES: &[(&str, &str, &str, &str)] = &[
+type Case = (&'static str, &'static str, &'static str, &'static str);
+
+const TYPES: &[Case] = &[
     ("boolean", "t", "$", "1"),
     ("smallint", "-32768", "$", "-32768"),
     ("bigint", "9223372036854775807", "$", "9223372036854775807"),
@@ -40,7 +42,7 @@ const TYPES: &[(&str, &str, &str, &str)] = &[
 /// Copies, inserts and updates rows with every common type.
 pub(super) async fn postgres_types_into(db: &MySqlDatabase) {
     let source = Postgres::shared().database();
-    let list = |item: &dyn Fn(usize, &(&str, &str, &str, &str)) -> String| {
+    let list = |item: &dyn Fn(usize, &Case) -> String| {
         TYPES.iter().enumerate().map(|(index, case)| item(index, case)).collect::<Vec<_>>().join(", ")
     };
     let values = list(&|_, (ty, value, ..)| format!("$v${value}$v$::{ty}"));
@@ -98,7 +100,13 @@ async fn postgres_keys_indexes_defaults_and_numbering_carry_over() {
         let indexes = "SELECT DISTINCT index_name FROM information_schema.statistics WHERE table_schema = database() AND table_name = 't'";
         assert_eq!(rows(&db, indexes), ["PRIMARY", "by_s", "t_email_key"]);
 
-        source.execute("INSERT INTO t (id, made) VALUES (9, 'infinity')");
+        db.execute("DELETE FROM t WHERE id = 8; DROP INDEX by_s ON t; ALTER TABLE t MODIFY n int NULL");
+let cutover = pipeline().cutover().await.unwrap();
+assert!(!cutover.is_safe() && format!("{cutover:?}").contains("by_lower cannot be translated"), "{cutover:?}");
+assert_eq!(rows(&db, indexes), ["PRIMARY", "by_s", "t_email_key"]);
+assert!(db.try_execute("UPDATE t SET n = NULL").is_err());
+
+source.execute("INSERT INTO t (id, made) VALUES (9, 'infinity')");
         let error = run(pipeline()).await.unwrap_err();
         assert_says(&error, "not a date from 0001-01-01", "convert it in a step");
         assert_eq!((error.column(), error.position()), (Some("made"), Some("key id=9")));
