@@ -78,6 +78,7 @@ pub struct Context {
     pub(crate) limits: Limits,
     pub(crate) catalog: Arc<Catalog>,
     reshaped: Option<Arc<Catalog>>,
+    left_out: Arc<[String]>,
     pub(crate) status: watch::Sender<Status>,
     /// Whether the targets may get other tables than the catalog lists.
     pub(crate) has_steps: bool,
@@ -104,6 +105,7 @@ impl Context {
             limits: Limits::default(),
             catalog: Arc::default(),
             reshaped: None,
+            left_out: Arc::default(),
             status,
             has_steps: false,
             is_preview: false,
@@ -143,7 +145,14 @@ impl Context {
     pub(crate) fn reshape(&mut self, steps: &[Arc<dyn Transform>]) -> Vec<crate::Error> {
         let (reshaped, problems) = crate::steps::reshape(&self.catalog, steps);
         self.reshaped = Some(Arc::new(reshaped));
+        self.left_out = crate::steps::carried(&self.catalog, steps).left_out.into();
         problems
+    }
+
+    /// A sentence for each table that the steps leave without some of its indexes, constraints or defaults. A target
+    /// that would have created those logs them.
+    pub fn left_out(&self) -> &[String] {
+        &self.left_out
     }
 
     /// Whether the pipeline has steps, so that targets may get other tables and rows than the source has.

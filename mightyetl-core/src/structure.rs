@@ -21,6 +21,12 @@ pub struct Structure {
     pub constraints: Vec<Constraint>,
     /// The index or constraint that the table's key comes from.
     pub key_name: Option<String>,
+    /// Unique indexes that steps have taken out of `indexes`, which a cutover puts back.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) late_indexes: Vec<Index>,
+    /// The same for `constraints`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) late_constraints: Vec<Constraint>,
 }
 
 /// A type that a target may have to create.

@@ -27,6 +27,7 @@ pub async fn verify(pipeline: &Pipeline, repair: bool, console: &Console) -> Res
 pub async fn cutover(pipeline: Pipeline, console: &Console) -> Result<()> {
     let cutover = pipeline.cutover().await?;
     let mut report = cutover.done.clone();
+    report.extend(cutover.left_out.iter().map(|line| format!("warning: {line}")));
     report.extend(cutover.verification.iter().flat_map(lines));
     report.extend(cutover.obstacles.iter().map(|obstacle| format!("obstacle: {obstacle}")));
     report.extend(cutover.is_safe().then(|| "it is safe to switch".into()));

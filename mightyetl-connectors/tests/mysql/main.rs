@@ -1,6 +1,7 @@
 //! The MySQL connectors, against real MySQL and MariaDB.
 #![cfg(feature = "mysql")]
 
+mod carried;
 #[cfg(feature = "sql")]
 mod connections;
 mod proof;

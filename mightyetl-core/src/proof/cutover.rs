@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 
 use super::{Activity, Cutover, Ends, SourceProof, connect_source};
 use crate::engine::Engine;
+use crate::steps::{Carried, carried};
 use crate::{Error, Offset, Phase, Result, TableName};
 
 /// How long the tables must be left alone before anything is done.
@@ -120,8 +121,9 @@ async fn drain(ends: &Ends<'_>, position: Offset) -> Result<()> {
 
 /// Numbering comes second, as completing a table may be what gives a column its sequence.
 async fn prepare(ends: &Ends<'_>, quiet: &Activities, cutover: &mut Cutover) -> Result<()> {
+    let Carried { tables, left_out } = carried(ends.source.catalog(), ends.steps);
+    cutover.left_out = left_out;
     for (outlet, target) in &ends.readable {
-        let tables: Vec<_> = ends.routes.iter().map(|route| route.result.clone()).collect();
         let mut steps = target.complete(&tables).await?;
         for route in &ends.routes {
             let (table, Some(activity)) = (&route.result, quiet.get(&route.source.name)) else { continue };

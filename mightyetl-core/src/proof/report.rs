@@ -167,6 +167,8 @@ impl fmt::Display for Mismatch {
 pub struct Cutover {
     /// A line for each thing that was done.
     pub done: Vec<String>,
+    /// A line for each table that the steps leave without some of its indexes, constraints or defaults.
+    pub left_out: Vec<String>,
     /// The comparison, if it got that far.
     pub verification: Option<Verification>,
     /// Every reason not to switch.

@@ -113,7 +113,7 @@ impl Fused {
             planned.map_err(|error| blame(&**step, error).in_table(&source.name))?;
         }
         state.masks_key |= planner.masks_key;
-        let plan = Arc::new(planner.finish(source));
+        let plan = Arc::new(planner.finish(source, state.finite));
         state.claim(&plan.result(source).name, &source.name)?;
         state.plans.insert(address, (Arc::downgrade(source), plan.clone()));
         Ok(plan)

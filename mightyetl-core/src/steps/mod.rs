@@ -15,6 +15,7 @@
 //! }
 //! ```
 
+mod carried;
 mod cast;
 mod condition;
 mod convert;
@@ -31,6 +32,7 @@ mod outbox;
 mod pass;
 mod php;
 mod plan;
+mod printed;
 mod rules;
 mod shape;
 mod sieve;
@@ -41,6 +43,7 @@ mod tests;
 
 use std::sync::Arc;
 
+pub(crate) use carried::{Carried, carried};
 pub use cast::Cast;
 pub use condition::Condition;
 pub(crate) use fused::{Fused, Fusion};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::condition::Test;
 use super::fused::{Step, applies};
-use super::structure::Touched;
+use super::structure::{Touched, hold_back, with_late_rules};
 use crate::{Column, Error, Result, Table, Type};
 
 /// What an edit makes of a value.
@@ -87,7 +87,8 @@ pub(super) struct Planner {
 
 impl Planner {
     pub(super) fn new(source: &Table) -> Self {
-        let (table, width) = (source.clone(), source.columns.len());
+        let table = Table { structure: Arc::new(with_late_rules(&source.structure)), ..source.clone() };
+        let width = source.columns.len();
         let (slots, of_key) = ((0..width).collect(), source.key.clone());
         Self {
             table,
@@ -116,7 +117,12 @@ impl Planner {
         Ok(())
     }
 
-    pub(super) fn finish(self, source: &Table) -> Plan {
+    pub(super) fn finish(mut self, source: &Table, finite: bool) -> Plan {
+        // Any task may reject a change. The rows of a finite source have no older versions.
+        let were_held = !source.structure.late_indexes.is_empty() || !source.structure.late_constraints.is_empty();
+        if were_held || !finite && !self.tasks.is_empty() {
+            hold_back(Arc::make_mut(&mut self.table.structure));
+        }
         // Columns that swap their names leave an equal table.
         let is_same = self.table == *source && self.slots.iter().copied().eq(0..self.width);
         Plan { tasks: self.tasks, outputs: self.slots, result: (!is_same).then(|| Arc::new(self.table)) }

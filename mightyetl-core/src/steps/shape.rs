@@ -177,7 +177,7 @@ impl Step for Key {
         if key != planner.table.key {
             planner.push(Work::Key(key.iter().map(|&index| planner.input(index)).collect()));
             key.iter().for_each(|&index| planner.table.columns[index].nullable = false);
-            planner.table.key = key;
+            (planner.table.key, planner.touched.rekeyed) = (key, true);
         }
         Ok(())
     }

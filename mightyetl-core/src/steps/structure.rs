@@ -1,7 +1,8 @@
 //! What is left of a table's [`Structure`] after a step.
 
+use super::printed::{Dialect, Role, is_in_word, replaced};
 use crate::Table;
-use crate::structure::{Index, Structure, UserType, UserTypeKind};
+use crate::structure::{Constraint, Generated, Index, Structure, UserType, UserTypeKind};
 
 /// The columns that one step has touched, by the names that they had before it.
 #[derive(Default)]
@@ -13,19 +14,34 @@ pub(super) struct Touched {
     pub(super) renamed: Vec<(String, String)>,
     /// Whether only the listed columns stay, and so no generated one.
     pub(super) selected: bool,
+    /// Whether other columns are now the key.
+    pub(super) rekeyed: bool,
 }
 
 impl Touched {
-    /// Constraints and unique indexes never stay: other values, or a row that was rejected, may break them.
-    pub(super) fn remaining(&self, table: &Table) -> Structure {
-        let Structure { types, generated, indexes, .. } = &*table.structure;
-        let moved = || self.renamed.iter().flat_map(|(old, new)| [old, new]);
-        let is_intact =
-            |sql: &str| !self.edited.iter().chain(&self.gone).chain(moved()).any(|name| mentions(sql, name));
-        let generated =
-            generated.iter().filter(|it| !self.selected && is_intact(&it.expression) && is_intact(&it.name));
-        let generated: Vec<_> = generated.cloned().collect();
-        let indexes = indexes.iter().filter(|index| !index.unique).filter_map(|index| self.index(index)).collect();
+    /// What still holds, under the new names. The far end of a foreign key is [left for later](super::carried).
+    pub(super) fn remaining(mut self, table: &Table) -> Structure {
+        let Structure { types, generated: all_generated, indexes, constraints, key_name, .. } = &*table.structure;
+        let mut generated = Vec::new();
+        for column in all_generated {
+            let (kept, name) = (self.generated(column), self.renamed(&column.name, Dialect::Postgres));
+            // Without its values or its expression, the target has no such column.
+            let is_sent = name.is_some() || table.column(&column.name).is_some() && !self.is_taken(&column.name);
+            if kept.is_none() && !is_sent {
+                self.gone.push(column.name.clone());
+            }
+            generated.extend(kept);
+        }
+        let indexes: Vec<_> = indexes.iter().filter_map(|index| self.index(index)).collect();
+        let mut constraints: Vec<_> = constraints.iter().filter_map(|rule| self.constraint(rule)).collect();
+        let stays = |name: &String| {
+            !self.rekeyed
+                && (indexes.iter().any(|it| it.name == *name) || constraints.iter().any(|it| it.name == *name))
+        };
+        let is_key_new = self.rekeyed || key_name.as_ref().is_some_and(|name| !stays(name));
+        if is_key_new {
+            constraints.iter_mut().for_each(demote);
+        }
 
         // An enum's labels are values, so it goes with its last column.
         let declared = table.columns.iter().map(|column| &column.declared_type);
@@ -45,52 +61,91 @@ impl Touched {
             types: types.iter().filter(is_needed).cloned().collect(),
             generated,
             indexes,
+            constraints,
+            key_name: key_name.clone().filter(|_| !is_key_new),
             ..Structure::default()
         }
     }
 
-    fn index(&self, index: &Index) -> Option<Index> {
-        let native = match &index.native {
-            Some(native) => Some(self.native_parts(native)?),
-            None => None,
-        };
-        Some(Index { definition: self.parts(&index.definition)?, native, ..index.clone() })
-    }
-
-    /// MySQL puts every name in backticks, so only a string or a backtick in a name can mislead.
-    fn native_parts(&self, sql: &str) -> Option<String> {
-        if sql.contains('\'') || sql.contains("``") {
-            let mut touched = self.gone.iter().chain(self.renamed.iter().map(|(old, _)| old));
-            return (!touched.any(|name| sql.contains(&name.replace('`', "``")))).then(|| sql.to_owned());
-        }
-        let pieces = sql.split('`').enumerate().map(|(place, piece)| match place % 2 {
-            0 => Some(piece.to_owned()),
-            _ if self.gone.iter().any(|name| name == piece) => None,
-            _ => {
-                Some(self.renamed.iter().find(|(old, _)| old == piece).map_or(piece, |(_, new)| new).replace('`', "``"))
-            }
-        });
-        Some(pieces.collect::<Option<Vec<_>>>()?.join("`"))
-    }
-
-    fn parts(&self, definition: &str) -> Option<String> {
-        if self.gone.iter().any(|name| mentions(definition, name)) {
+    fn generated(&self, column: &Generated) -> Option<Generated> {
+        let new = self.renamed(&column.name, Dialect::Postgres);
+        let is_replaced = self.edited.contains(&column.name) || self.gone.contains(&column.name);
+        if self.selected || is_replaced || new.is_none() && self.is_taken(&column.name) {
             return None;
         }
-        if !self.renamed.iter().any(|(old, _)| mentions(definition, old)) {
-            return Some(definition.to_owned());
-        }
-        // Only in a bare list of names is a word sure to be a column.
-        let (method, list) = definition.strip_suffix(')')?.split_once('(')?;
-        let renamed = list.split(", ").map(|item| {
-            let (item, order) = item.strip_suffix(" DESC").map_or((item, ""), |item| (item, " DESC"));
-            let name = item.strip_prefix('"').and_then(|name| name.strip_suffix('"'));
-            let name = name.filter(|name| !name.contains('"')).or(item.chars().all(is_in_word).then_some(item))?;
-            let new = self.renamed.iter().find(|(old, _)| old == name);
-            Some(new.map_or(item.into(), |(_, new)| format!("\"{}\"", new.replace('"', "\"\""))) + order)
-        });
-        Some(format!("{method}({})", renamed.collect::<Option<Vec<String>>>()?.join(", ")))
+        let expression = self.rewritten(&column.expression, Dialect::Postgres, true)?;
+        Some(Generated { name: new.unwrap_or(&column.name).clone(), expression, ..column.clone() })
     }
+
+    fn index(&self, index: &Index) -> Option<Index> {
+        let (definition, native) = self.both(&index.definition, index.native.as_ref(), index.unique)?;
+        Some(Index { definition, native, ..index.clone() })
+    }
+
+    fn constraint(&self, rule: &Constraint) -> Option<Constraint> {
+        let (definition, native) = self.both(&rule.definition, rule.native.as_ref(), true)?;
+        Some(Constraint { definition, native, ..rule.clone() })
+    }
+
+    fn both(&self, definition: &str, native: Option<&String>, is_rule: bool) -> Option<(String, Option<String>)> {
+        let definition = self.rewritten(definition, Dialect::beside(native), is_rule)?;
+        match native {
+            Some(native) => Some((definition, Some(self.rewritten(native, Dialect::MySql, is_rule)?))),
+            None => Some((definition, None)),
+        }
+    }
+
+    /// SQL with the new names, unless a column of it is gone, or has other values and it `needs_values` as they were.
+    fn rewritten(&self, sql: &str, dialect: Dialect, needs_values: bool) -> Option<String> {
+        let mut parts = Vec::new();
+        for name in dialect.names(sql).into_iter().filter(|name| name.role == Role::Column) {
+            let mut spoilt = self.gone.iter().chain(self.edited.iter().filter(|_| needs_values));
+            if spoilt.any(|column| dialect.means(&name.text, column)) {
+                return None;
+            }
+            parts.extend(self.renamed(&name.text, dialect).map(|new| (name.place, dialect.quote(new))));
+        }
+        Some(replaced(sql, parts))
+    }
+
+    fn renamed(&self, name: &str, dialect: Dialect) -> Option<&String> {
+        self.renamed.iter().find(|(old, _)| dialect.means(name, old)).map(|(_, new)| new)
+    }
+
+    fn is_taken(&self, name: &str) -> bool {
+        self.renamed.iter().any(|(_, new)| new == name)
+    }
+}
+
+/// Makes a primary key a unique constraint, as the target makes its own primary key of the table's key.
+fn demote(rule: &mut Constraint) {
+    if let Some(columns) = rule.definition.strip_prefix("PRIMARY KEY") {
+        rule.definition = format!("UNIQUE{columns}");
+        rule.native = rule.native.as_ref().map(|native| native.replacen("PRIMARY KEY", "UNIQUE", 1));
+        rule.name = demoted(&rule.name);
+    }
+}
+
+/// The name of a former primary key. The target's own may need the one that it had.
+pub(super) fn demoted(name: &str) -> String {
+    format!("was_{name}")
+}
+
+/// Keeps the unique rules, other than the key's, for the cutover.
+///
+/// A rejected change leaves the older row in the target, where it may hold a value that another row has taken since.
+pub(super) fn hold_back(structure: &mut Structure) {
+    let Structure { indexes, constraints, key_name, late_indexes, late_constraints, .. } = structure;
+    late_indexes.extend(indexes.extract_if(.., |it| it.unique && key_name.as_ref() != Some(&it.name)));
+    late_constraints.extend(constraints.extract_if(.., |it| it.indexed && key_name.as_ref() != Some(&it.name)));
+}
+
+/// Undoes [`hold_back`].
+pub(super) fn with_late_rules(structure: &Structure) -> Structure {
+    let mut structure = structure.clone();
+    structure.indexes.append(&mut structure.late_indexes);
+    structure.constraints.append(&mut structure.late_constraints);
+    structure
 }
 
 /// Whether SQL may refer to this name.
@@ -99,8 +154,4 @@ fn mentions(sql: &str, name: &str) -> bool {
         !sql[..at].ends_with(is_in_word) && !sql[at + found.len()..].starts_with(is_in_word)
     };
     sql == name || sql.match_indices(&name.replace('"', "\"\"")).any(stands_alone)
-}
-
-fn is_in_word(c: char) -> bool {
-    c.is_alphanumeric() || c == '_'
 }

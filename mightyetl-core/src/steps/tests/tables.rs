@@ -29,7 +29,7 @@ fn a_definition_keeps_what_still_holds_and_nothing_of_a_masked_value() {
     let index = |definition: &str| Index::new("i", false, definition);
     let generated = |expression: &str| Generated {
         id: 9,
-        name: "g".into(),
+        name: format!("g{}", expression.len()),
         declared_type: "text".into(),
         expression: expression.into(),
     };
@@ -55,7 +55,10 @@ fn a_definition_keeps_what_still_holds_and_nothing_of_a_masked_value() {
     let expected =
         [("mood", 1, "", Some("***")), ("id", 2, varchar, None), ("Remark", 3, varchar, None), ("n", 4, "", Some("7"))];
     assert_eq!(columns.collect::<Vec<_>>(), expected);
-    assert_eq!(result.structure.indexes, [index(r#"USING btree (id, "Remark")"#)]);
+    assert_eq!(
+        result.structure.indexes,
+        [r#"USING btree (id, "Remark")"#, r#"USING btree (lower("Remark"))"#].map(index)
+    );
     assert_eq!(result.structure.generated, [generated("lower(id)")]);
     let selected = Select::new(["id", "n"]).reshape(&result).unwrap().unwrap();
     assert_eq!((&selected.key[..], selected.structure.generated.len()), (&[0][..], 0));

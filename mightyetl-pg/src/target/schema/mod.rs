@@ -71,6 +71,7 @@ impl Tables {
         forbidden: &[Ddl],
     ) -> Result<Self> {
         let origin = Origin::of(pipeline.catalog());
+        pipeline.left_out().iter().for_each(|line| tracing::warn!("{line}"));
         Ok(Self {
             pipeline: pipeline.name().into(),
             changes,

@@ -60,6 +60,7 @@ impl Tables {
     ) -> Result<Self> {
         if !pipeline.is_partner() {
             record::create(&mut conn).await?;
+            pipeline.left_out().iter().for_each(|line| tracing::warn!("{line}"));
         }
         let records = record::load(&mut conn, pipeline.name()).await?;
         let deeds = record::load(&mut conn, pipeline.name()).await?;
