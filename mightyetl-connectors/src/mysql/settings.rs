@@ -23,7 +23,9 @@ const SESSION: &str = "NAMES utf8mb4, time_zone = '+00:00', autocommit = 1, lc_m
     sql_select_limit = 18446744073709551615, sql_big_selects = 1, sql_safe_updates = 0, sql_auto_is_null = 0,
     sql_quote_show_create = 1, net_read_timeout = 86400, net_write_timeout = 86400, wait_timeout = 2147483
     /*!50708 , max_execution_time = 0 */ /*!80003 , information_schema_stats_expiry = 0 */
-    /*!80030 , show_gipk_in_create_table_and_information_schema = ON */ /*M! , max_statement_time = 0 */";
+    /*!80030 , show_gipk_in_create_table_and_information_schema = ON */
+    /*M! , max_statement_time = 0, idle_transaction_timeout = 0, idle_readonly_transaction_timeout = 0,
+    idle_write_transaction_timeout = 0 */";
 
 const LARGEST_PACKET: usize = 1 << 30;
 const KEEPALIVE: Duration = Duration::from_secs(30);

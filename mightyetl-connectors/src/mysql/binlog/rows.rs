@@ -155,11 +155,24 @@ impl<'e> Rows<'e> {
                 layout.scratch.clear();
                 match wanted.cell(&self.bytes, &layout.images, image, &mut layout.scratch) {
                     Ok(cell) => draft.push(cell),
+                    Err(error) if image == 0 && self.can_spare(&layout.table, index, &error) => {
+                        draft.push(Cell::Unchanged);
+                    }
                     Err(error) => return self.reject(layout, index, error).map(Err),
                 }
             }
         }
         Ok(Ok(()))
+    }
+
+    /// Whether an old row can do without a value that has no cell. If it never could, the very change that corrects
+    /// or deletes a bad row would be rejected.
+    #[cold]
+    fn can_spare(&self, table: &Table, column: usize, error: &Error) -> bool {
+        self.op != Op::Insert
+            && error.kind() == ErrorKind::Record
+            && !table.key.is_empty()
+            && !table.key.contains(&column)
     }
 
     /// Passes over the next row.

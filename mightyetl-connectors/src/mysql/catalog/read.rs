@@ -22,6 +22,12 @@ pub(crate) fn is_own(name: &TableName) -> bool {
 
 /// The selected tables, in order of name. A table that is asked for by name has to exist.
 pub(crate) async fn read(conn: &mut Conn, server: Server, selection: &Selection) -> Result<Vec<Definition>> {
+    let names = names(conn, selection).await?;
+    read_tables(conn, server, &names).await
+}
+
+/// Only their names, in any order.
+pub(crate) async fn names(conn: &mut Conn, selection: &Selection) -> Result<Vec<TableName>> {
     let query = format!("SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE {IS_TABLE}");
     let all: Vec<_> = rows(conn, &query).await?.iter().map(|row| TableName::new(row.text(0), row.text(1))).collect();
     let mut names: Vec<_> = all.iter().filter(|name| !is_own(name) && selection.pattern_for(name).is_some()).collect();
@@ -31,7 +37,7 @@ pub(crate) async fn read(conn: &mut Conn, server: Server, selection: &Selection)
                 .with_remedy("correct its name in `tables`, or grant SELECT on it; a view is read by the `sql` source")
         })?);
     }
-    read_tables(conn, server, &names.into_iter().cloned().collect::<Vec<_>>()).await
+    Ok(names.into_iter().cloned().collect())
 }
 
 /// Those of the tables that exist, in order of name.

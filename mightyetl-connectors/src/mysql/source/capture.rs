@@ -19,7 +19,7 @@ use super::session::Session;
 use super::stream::{Ahead, Follower, history};
 use super::{copy, requests};
 use crate::mysql::binlog::Statement;
-use crate::mysql::catalog::Definition;
+use crate::mysql::catalog::{self, Definition};
 
 struct Capture<'a> {
     session: &'a Session,
@@ -58,9 +58,8 @@ pub(super) async fn run(
     roster.ledger.copy_again(|name| again.contains(&name.to_string()));
     let mut unlisted: Vec<_> = definitions.into_iter().map(|definition| definition.name).collect();
     unlisted.retain(|name| !roster.has(name));
-    if roster.copies_first() {
-        unlisted.drain(..).for_each(|name| roster.copy(&name, is_first && from.started_again()));
-    }
+    let wipe = is_first && from.started_again();
+    roster.enlist(&mut unlisted, wipe);
     if !follows {
         roster.ledger.save(out, None).await?;
         return copy::run(session, &mut roster.ledger, out).await;
@@ -68,10 +67,24 @@ pub(super) async fn run(
 
     let gauge = Gauge::default();
     gauge.requests.send_replace(roster.requests.clone());
-    let (pin, newcomers) = session.pin(&unlisted).await?;
-    let end = gauge.end(session).await?;
-    drop(pin);
+    let (newcomers, end) = loop {
+        let (pin, newcomers) = session.pin(&unlisted).await?;
+        let end = gauge.end(session).await?;
+        drop(pin);
+        if !is_first {
+            break (newcomers, end);
+        }
+        // A table that was made since the tables were listed is in no part of the log that a first run reads.
+        let mut made = catalog::names(&mut *session.sql.lock().await, &session.selection).await?;
+        made.retain(|name| !roster.has(name) && !newcomers.iter().any(|known| known.name == *name));
+        roster.enlist(&mut made, wipe);
+        if made.is_empty() {
+            break (newcomers, end);
+        }
+        unlisted = newcomers.into_iter().map(|known| known.name).chain(made).collect();
+    };
     history::check(session, from, &end).await?;
+    history::renew_lost_snapshots(session, &mut roster.ledger, from, &end)?;
     let first = from.position(LOG).is_none().then(|| from.furthest(LOG).cloned().unwrap_or_else(|| end.position()));
     if is_first {
         newcomers.iter().try_for_each(|definition| roster.stream(definition, &end))?;

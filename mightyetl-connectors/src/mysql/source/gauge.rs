@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use mightyetl_core::copy::decode;
-use mightyetl_core::{Feed, LogStatus, Offset, Result, Resume};
+use mightyetl_core::{Error, Feed, LogStatus, Offset, Result, Resume};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
@@ -32,7 +32,10 @@ impl Gauge {
 
     pub(super) async fn end(&self, session: &Session) -> Result<Place> {
         let end = Place::end(session).await?;
-        self.end.store(end.number(), Ordering::Relaxed);
+        // Numbers would no longer mean what the stream takes them for. The next attempt finds out why.
+        if self.end.swap(end.number(), Ordering::Relaxed) > end.number() {
+            return Err(Error::transient("the server has fewer transactions in its log than it had"));
+        }
         Ok(end)
     }
 

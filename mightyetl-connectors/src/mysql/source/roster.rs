@@ -254,8 +254,11 @@ impl Roster<'_> {
         Ok(self.session.config.on_drift() == OnDrift::Ignore)
     }
 
-    pub(super) fn copies_first(&self) -> bool {
-        self.session.config.mode != Mode::Follow
+    /// Has new tables copied, and takes them from the list, unless the mode only streams them.
+    pub(super) fn enlist(&mut self, names: &mut Vec<TableName>, wipe: bool) {
+        if self.session.config.mode != Mode::Follow {
+            names.drain(..).for_each(|name| self.copy(&name, wipe));
+        }
     }
 }
 

@@ -103,7 +103,7 @@ impl Codec {
         match self.zero_dates {
             ZeroDates::Null => Ok(Cell::Null),
             ZeroDates::Reject => Err(Error::record("the date is zero, has a zero part or is not in the calendar")
-                .with_remedy("correct the date, or set `zero_dates: null` to read such dates as NULL")),
+                .with_remedy("correct the date, or set `zero_dates: null` to read those outside the key as NULL")),
         }
     }
 
@@ -195,7 +195,9 @@ impl RowCodec {
 
     /// For `table`, which has some or all of the columns of `definition`.
     pub(crate) fn of(definition: &Definition, table: Arc<Table>, zero_dates: ZeroDates) -> Result<Self> {
-        let codecs = places(definition, &table)?.into_iter().map(|at| Codec::new(&definition.columns[at], zero_dates));
+        // As NULL, the keys of different rows would be equal.
+        let policy = |at| if definition.key.contains(&at) { ZeroDates::Reject } else { zero_dates };
+        let codecs = places(definition, &table)?.into_iter().map(|at| Codec::new(&definition.columns[at], policy(at)));
         let codecs = codecs.collect::<Result<_>>().map_err(|error| error.in_table(&table.name))?;
         Ok(Self::new(table, codecs))
     }

@@ -5,6 +5,7 @@ mod copy;
 mod follow;
 mod schema;
 mod servers;
+mod values;
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;

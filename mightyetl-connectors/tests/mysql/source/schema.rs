@@ -1,10 +1,12 @@
 //! Definitions that change while the pipeline is behind, on servers whose log does not name columns.
 
 use mightyetl_connectors::mysql::{Mode, MySqlSource, OnDrift};
-use mightyetl_core::{Op, Pipeline, Replica};
+use mightyetl_core::testkit::Recorder;
+use mightyetl_core::{Batch, Checkpoint, Context, Durable, Holds, Op, Pipeline, Replica, Result, Target, async_trait};
+use mightyetl_test_servers::MySqlSession;
 use serde::Deserialize;
 
-use super::{Job, assert_says, eventually};
+use super::{Job, assert_says, eventually, finish};
 use crate::support::on_both;
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 10)";
@@ -118,6 +120,87 @@ async fn tables_come_and_go_under_a_pattern() {
         assert_eq!(job.news().await, ["insert a n=2", "drop a", "insert a m=3"]);
         db.execute("RENAME TABLE b TO c");
         assert_eq!(job.news().await, ["drop b", "read c n=1"]);
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_that_is_made_while_the_first_run_starts_is_read() {
+    /// Makes it after the source has listed the tables, and before that has a place in the log.
+    struct Maker(Recorder, MySqlSession);
+
+    #[async_trait]
+    impl Target for Maker {
+        async fn open(&mut self, pipeline: &Context) -> Result<Holds> {
+            self.1.execute("CREATE TABLE IF NOT EXISTS made (n INT)");
+            self.0.open(pipeline).await
+        }
+
+        async fn write(&mut self, batch: &Batch) -> Result<()> {
+            self.0.write(batch).await
+        }
+
+        async fn commit(&mut self, checkpoint: &Checkpoint) -> Result<Durable> {
+            self.0.commit(checkpoint).await
+        }
+    }
+
+    on_both(async |db| {
+        db.execute(TABLE);
+        for mode in [Mode::CopyAndFollow, Mode::Follow] {
+            let mut job = Job::new(&db, mode);
+            finish(Pipeline::new("job", job.source()).to(Maker(job.recorder.clone(), db.session()))).await.unwrap();
+            db.execute("INSERT INTO made VALUES (1)");
+            assert_eq!(job.news().await.last().map(String::as_str), Some("insert made n=1"), "{mode:?}");
+            db.execute("DROP TABLE made");
+        }
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_that_is_made_anew_was_dropped_even_if_that_was_not_logged() {
+    on_both(async |db| {
+        db.execute(TABLE);
+        let mut job = Job::begun(&db, Mode::Follow).await;
+        db.execute(&format!("SET sql_log_bin = 0; DROP TABLE t; SET sql_log_bin = 1; {TABLE}"));
+        assert_eq!(job.news().await, ["drop t", "insert t id=1 v=10"]);
+        db.execute(
+            "CREATE TEMPORARY TABLE model (n INT); CREATE TABLE IF NOT EXISTS t LIKE model;
+            CREATE TABLE IF NOT EXISTS t SELECT 2 id; INSERT INTO t VALUES (3, 30)",
+        );
+        assert_eq!(job.news().await, ["insert t id=3 v=30"]);
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn m14_statements_that_the_server_rewrites_name_their_table_in_a_latin1_session() {
+    on_both(async |db| {
+        db.execute(TABLE);
+        let mut job = Job::begun(&db, Mode::Follow).await;
+        for (before, after, news) in [("CREATE TABLE", "SELECT 1 n", "read é n=1"), ("DROP TABLE", "", "drop é")] {
+            db.session().execute(&format!(
+                "SET NAMES latin1; SET @s = CONCAT('{before} `', _latin1 x'e9', '` {after}'); PREPARE s FROM @s; EXECUTE s"
+            ));
+            assert_eq!(job.news().await, [news]);
+        }
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn m10_rows_that_a_partition_no_longer_lists_are_gone() {
+    on_both(async |db| {
+        db.execute(
+            "CREATE TABLE t (id INT PRIMARY KEY) PARTITION BY LIST (id) (PARTITION a VALUES IN (1, 2));
+            INSERT INTO t VALUES (1), (2)",
+        );
+        let mut job = Job::begun(&db, Mode::CopyAndFollow).await;
+        db.execute("ALTER TABLE t REORGANIZE PARTITION a INTO (PARTITION b VALUES IN (1))");
+        job.news().await;
+        job.assert_has("t");
+        assert_eq!(db.value("SELECT COUNT(*) FROM t"), "1");
     })
     .await;
 }

@@ -1,15 +1,17 @@
 //! What needs servers of its own. Starting one takes a second or two, so each test takes several cases in turn.
 
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use mightyetl_connectors::mysql::{Mode, MySqlSource};
 use mightyetl_core::testkit::Recorder;
-use mightyetl_core::{Op, Pipeline};
+use mightyetl_core::{Error, Op, Pipeline};
 use mightyetl_test_servers::{Flavour, MySql};
+use tokio::sync::Barrier;
 
 use super::copy::hand_over_under_writes;
-use super::{Job, assert_says, eventually, finish, numbers, user_with};
+use super::{Before, DEADLINE, Job, assert_says, eventually, finish, numbers, user_with};
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, v INT)";
 
@@ -28,6 +30,7 @@ async fn m1_m2_m3_m4_m6_m7_m9_on_mysql_without_gtids() {
 async fn m1_m2_m3_m4_m5_m7_m9_on_mariadb() {
     let server = MySql::builder(Flavour::MariaDb).option("binlog_row_metadata", "FULL").start();
     one_after_the_other(&server).await;
+    m5_each_domain_has_its_position_and_deleting_one_stops_it(&server).await;
     m5_a_promoted_replica_goes_on_and_another_server_does_not(&server).await;
 }
 
@@ -42,6 +45,8 @@ async fn m4_m5_m9_on_mysql_with_gtids() {
 
 async fn one_after_the_other(server: &MySql) {
     m1_wrong_settings_are_listed(server).await;
+    m12_the_servers_defaults_change_no_value(server).await;
+    s1_a_lock_puts_several_readers_on_the_snapshot(server).await;
     m2_the_log_labels_rows_between_two_alters(server).await;
     m3_m9_savepoints_end_nothing_and_what_was_rolled_back_is_left_out(server).await;
     m7_compressed_events_are_read(server).await;
@@ -69,6 +74,37 @@ async fn m1_wrong_settings_are_listed(server: &MySql) {
     assert_eq!(problems.len(), 2, "{problems:#?}");
     assert_says(&problems[0], "binlog_format is MIXED", "binlog_format = ROW");
     assert_says(&problems[1], "binlog_row_image is MINIMAL", "binlog_row_image = FULL");
+}
+
+async fn m12_the_servers_defaults_change_no_value(server: &MySql) {
+    let db = server.database();
+    db.execute("CREATE TABLE t (s TIMESTAMP NULL, d DATETIME, c CHAR(3))");
+    let insert = "SET time_zone = '+02:00'; INSERT INTO t VALUES ('2024-05-01 12:00:00', '2024-05-01 12:00:00', 'a')";
+    db.execute(&format!("{insert}; SET GLOBAL time_zone = '-07:30', GLOBAL sql_mode = PAD_CHAR_TO_FULL_LENGTH"));
+    let mut job = Job::new(&db, Mode::CopyAndFollow);
+    let copied = job.news().await;
+    db.execute(insert);
+    let news = [copied, job.news().await].concat();
+    db.execute("SET GLOBAL time_zone = DEFAULT, GLOBAL sql_mode = DEFAULT");
+    assert_eq!(news, ["read", "insert"].map(|op| format!("{op} t s=2024-05-01 10:00:00+00 d=2024-05-01 12:00:00 c=a")));
+}
+
+async fn s1_a_lock_puts_several_readers_on_the_snapshot(server: &MySql) {
+    let db = server.database();
+    db.execute("CREATE TABLE a SELECT 1 n; CREATE TABLE b SELECT 1 n");
+    let url =
+        user_with(&db, "locker", &["SELECT, LOCK TABLES ON DB.*", "REPLICATION CLIENT, REPLICATION SLAVE ON *.*"]);
+    // Neither table's row passes before the other's has been read.
+    let both = Arc::new(Barrier::new(2));
+    let meet = |both: Arc<Barrier>| async move {
+        both.wait().await;
+        Ok(())
+    };
+    let a = Before::new(|change| change.op == Op::Read && change.table.name == "a", meet(both.clone()));
+    let b = Before::new(|change| change.op == Op::Read && change.table.name == "b", meet(both));
+    let job = Job::new(&db, Mode::CopyAndFollow);
+    finish(job.pipeline(MySqlSource::new(url).copy_jobs(2)).transform(a).transform(b)).await.unwrap();
+    assert_eq!(job.count(Op::Read), 2);
 }
 
 async fn m2_the_log_labels_rows_between_two_alters(server: &MySql) {
@@ -130,6 +166,18 @@ async fn m9_xa_rows_wait_for_their_commit(server: &MySql) {
     second.execute("XA COMMIT 'x2'");
     assert_eq!(job.news().await, ["insert t id=2 v=0"]);
     assert!(!job.recorder.checkpoint().encode().contains("prepared"));
+
+    // Each is read on a connection of its own, and a backlog of them must not use up the server's.
+    const MANY: u32 = 30;
+    (10..10 + MANY).for_each(|id| {
+        first.execute(&format!(
+            "XA START 'z'; INSERT INTO t VALUES ({id}, 0); XA END 'z'; XA PREPARE 'z'; XA COMMIT 'z'"
+        ));
+    });
+    let readers = "SELECT 1 FROM information_schema.PROCESSLIST WHERE COMMAND LIKE 'Binlog Dump%'";
+    let before = server.query(readers).len();
+    assert_eq!(job.news().await.len(), MANY as usize);
+    assert!(server.query(readers).len() < before + 10);
 }
 
 async fn purge(server: &MySql) {
@@ -202,6 +250,20 @@ async fn m5_a_log_that_was_written_anew_stops_it(server: &MySql) {
     assert_says(&job.failure().await, "restored", "--again");
 }
 
+async fn m5_each_domain_has_its_position_and_deleting_one_stops_it(server: &MySql) {
+    let mut job = begun(server).await;
+    for (id, domain) in [(1, 9), (2, 0), (3, 9)] {
+        job.db.execute(&format!("SET gtid_domain_id = {domain}; INSERT INTO t VALUES ({id}, 0)"));
+        assert_eq!(job.news().await, [format!("insert t id={id} v=0")]);
+    }
+    let running = job.pipeline(job.source()).limits(|limits| limits.max_backoff = Duration::from_millis(50)).spawn();
+    running.caught_up().await.unwrap();
+    purge(server).await;
+    job.db.execute("FLUSH BINARY LOGS DELETE_DOMAIN_ID = (9); INSERT INTO t VALUES (4, 0)");
+    let ended = tokio::time::timeout(DEADLINE, running.wait()).await.expect("it goes on");
+    assert_says(&ended.unwrap_err(), "domain", "--again");
+}
+
 async fn m5_a_promoted_replica_goes_on_and_another_server_does_not(primary: &MySql) {
     let mariadb = primary.flavour() == Flavour::MariaDb;
     let logs_updates = if mariadb { "log_slave_updates" } else { "log_replica_updates" };
@@ -227,6 +289,7 @@ async fn m5_a_promoted_replica_goes_on_and_another_server_does_not(primary: &MyS
             SOURCE_PASSWORD = '{password}', SOURCE_AUTO_POSITION = 1, GET_SOURCE_PUBLIC_KEY = 1; START REPLICA"
         ),
     });
+    let mut copying = Job::begun(&job.db, Mode::CopyAndFollow).await;
     job.db.execute("INSERT INTO t VALUES (2, 2)");
     let session = replica.session();
     eventually("it has replicated", || {
@@ -235,4 +298,20 @@ async fn m5_a_promoted_replica_goes_on_and_another_server_does_not(primary: &MyS
     .await;
     session.execute(&format!("STOP REPLICA; RESET REPLICA ALL; INSERT INTO {name}.t VALUES (3, 3)"));
     assert_eq!(job.news_of(MySqlSource::new(&url)).await, ["insert t id=2 v=2", "insert t id=3 v=3"]);
+
+    // A copy was under way, from a snapshot with a row that the replica never got.
+    job.db.execute("INSERT INTO t VALUES (0, 0)");
+    copying.pipeline(copying.source()).copy_again("t").await.unwrap();
+    let recorder = copying.recorder.clone();
+    let fail = Before::new(|change| change.op == Op::Read && change.after[0].as_deref() == Some("2"), async move {
+        let has_it = || recorder.changes().iter().any(|change| change.after.first() == Some(&Some("0".into())));
+        eventually("that row has arrived", has_it).await;
+        Err(Error::fatal("the primary is gone"))
+    });
+    let slowly = copying.pipeline(copying.source());
+    let slowly = slowly.limits(|limits| (limits.batch_rows, limits.commit_interval) = (1, Duration::ZERO));
+    finish(slowly.transform(fail)).await.unwrap_err();
+    copying.db = replica.existing_database(&name);
+    copying.news().await;
+    copying.assert_has("t");
 }

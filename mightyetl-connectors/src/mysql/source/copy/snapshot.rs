@@ -122,12 +122,15 @@ async fn align(session: &Session, names: &[TableName], readers: &mut Vec<Conn>) 
     for &way in ways {
         let locked = match way {
             Unlocked | OneReader => {
-                readers.truncate(if way == OneReader { 1 } else { readers.len() });
-                for _ in 0..if way == OneReader { TRIES_ALONE } else { TRIES } {
-                    match begin(session, readers, false).await? {
+                let (count, tries) = if way == OneReader { (1, TRIES_ALONE) } else { (readers.len(), TRIES) };
+                for _ in 0..tries {
+                    match begin(session, &mut readers[..count], false).await? {
                         Taken::Unsure => {}
                         Taken::Unknowable => break,
-                        alike => return Ok(alike),
+                        alike => {
+                            readers.truncate(count);
+                            return Ok(alike);
+                        }
                     }
                 }
                 continue;

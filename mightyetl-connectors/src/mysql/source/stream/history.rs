@@ -4,11 +4,13 @@
 //! offsets. So a place says when its file was begun and when its last transaction committed, and both must be found
 //! again for as long as the file is there.
 
-use mightyetl_core::{Result, Resume};
+use mightyetl_core::copy::{Stage, decode};
+use mightyetl_core::{Position, Result, Resume};
 
 use super::Log;
 use crate::mysql::binlog::Event;
-use crate::mysql::source::place::{self, FILE_START, Place, file_number, gap};
+use crate::mysql::source::footprint::Ledger;
+use crate::mysql::source::place::{self, FILE_START, LOG, Place, file_number, gap};
 use crate::mysql::source::session::Session;
 
 const RESTORED: &str = "it was restored from a backup, its log was reset, or it is another server";
@@ -25,12 +27,45 @@ pub(in crate::mysql::source) async fn check(session: &Session, held: &Resume, en
         } else if offset.1 > 0 {
             return Err(gap("another server has the address, and a target has only part of a transaction"));
         }
-        // On the same server a transaction can be read a moment before it counts as executed.
-        let is_proven = place.server == end.server && place.last.is_some() && place.file == end.file;
+        // On the same MySQL server a transaction can be read a moment before it counts as executed.
+        let is_proven = !session.server.is_mariadb()
+            && place.server == end.server
+            && place.last.is_some()
+            && place.file == end.file;
         if !is_proven && place.gtids.as_ref().zip(end.gtids.as_ref()).is_some_and(|(held, all)| !all.covers(held)) {
             return Err(gap(format!(
-                "the server lacks transactions that were read: it was promoted before it had them, {RESTORED}"
+                "the server lacks transactions that were read: it was promoted before it had them, their GTID domain was \
+                deleted, {RESTORED}"
             )));
+        }
+    }
+    Ok(())
+}
+
+/// Has those tables copied again whose snapshots may hold transactions that this server lacks. The [`check`] cannot
+/// tell, as a snapshot is ahead of the stream until that has passed it.
+pub(in crate::mysql::source) fn renew_lost_snapshots(
+    session: &Session,
+    ledger: &mut Ledger,
+    held: &Resume,
+    end: &Place,
+) -> Result<()> {
+    let streamed = held.furthest(LOG).map_or(0, |position| position.offset.0);
+    for (name, entry) in &mut ledger.tables {
+        let latest = entry.from.max(entry.overlap_until);
+        let is_ahead = match entry.stage {
+            Stage::Copying(_) | Stage::Joining { .. } => true,
+            Stage::Live => latest > streamed,
+            Stage::Pending { .. } | Stage::Left => false,
+        };
+        let Some(detail) = entry.from_detail.as_deref().filter(|_| is_ahead) else { continue };
+        let snapshot: Place = decode(&Position::new(entry.from, detail))?;
+        if snapshot.server != end.server || latest > end.number() {
+            tracing::warn!(
+                pipeline = session.pipeline,
+                "this server may lack some of what was copied of {name}; copying it again"
+            );
+            entry.stage = Stage::Pending { wipe: true };
         }
     }
     Ok(())

@@ -46,7 +46,17 @@ struct Group {
 }
 
 impl Log {
-    pub(in crate::mysql::source) async fn open(session: &Session, mut place: Place) -> Result<Self> {
+    pub(in crate::mysql::source) async fn open(session: &Session, place: Place) -> Result<Self> {
+        Self::request(session, place, true).await
+    }
+
+    /// For what has been read before. The server frees this one's connection at the end of the log, and that of a
+    /// waiting one only once a heartbeat fails.
+    pub(super) async fn reread(session: &Session, place: Place) -> Result<Self> {
+        Self::request(session, place, false).await
+    }
+
+    async fn request(session: &Session, mut place: Place, waits: bool) -> Result<Self> {
         let mut conn = session.another().await?;
         let period = HEARTBEAT.as_nanos();
         let mut setup = format!("SET @master_heartbeat_period = {period}, @source_heartbeat_period = {period}");
@@ -55,6 +65,9 @@ impl Log {
         }
         // The server cuts a reader off when another with the same number arrives.
         let mut request = BinlogStreamRequest::new(fastrand::u32(1 << 30..));
+        if !waits {
+            request = request.with_non_blocking();
+        }
         let resumes_at = Some(place.offset).filter(|&offset| place.gtids.is_none() && offset > u32::MAX.into());
         let file = place.file.clone();
         match &place.gtids {

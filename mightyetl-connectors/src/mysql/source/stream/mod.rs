@@ -172,7 +172,7 @@ impl<'a> Follower<'a> {
     /// Reads the rows of an XA transaction from where it was prepared.
     async fn fetch(&mut self, prepared: Prepared) -> Result<()> {
         let mut earlier =
-            Log::open(self.session, Place::in_file(self.session, &prepared.file, prepared.offset)).await?;
+            Log::reread(self.session, Place::in_file(self.session, &prepared.file, prepared.offset)).await?;
         loop {
             let raw = earlier.next().await?;
             match earlier.read(&raw)? {
