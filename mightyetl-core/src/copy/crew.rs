@@ -130,8 +130,11 @@ impl<Q: Send + Sync + 'static> Work<Q> {
         });
         let (is_mine, stored) = claim.await;
         let position = self.observe(&range, &stored, &mut board.moved);
-        board.claimed.extend(is_mine.then(|| range.lane.clone()));
         if position.offset >= Offset::END {
+            // A partner's own checkpoint would never show this end.
+            if is_mine {
+                self.unlock(range.lane.clone()).await;
+            }
             self.adopt(range.lane, position).await?;
             return Ok(None);
         }
@@ -140,6 +143,7 @@ impl<Q: Send + Sync + 'static> Work<Q> {
             board.waiting.push_back(range);
             return Ok(None);
         }
+        board.claimed.push(range.lane.clone());
         tried.into_iter().for_each(|tried| tried.send_modify(|tried| _ = tried.insert(range.lane.clone())));
         range.starts = vec![position];
         Ok(Some(range))
@@ -158,8 +162,12 @@ impl<Q: Send + Sync + 'static> Work<Q> {
         let held = self.out.durable().borrow().clone();
         let is_finished = |lane: &mut Lane| held.position(lane).is_some_and(|at| at.offset >= Offset::END);
         for lane in board.claimed.extract_if(.., is_finished).collect::<Vec<_>>() {
-            self.out.ask(|target| Box::pin(async move { target.release(&lane).await })).await;
+            self.unlock(lane).await;
         }
+    }
+
+    async fn unlock(&self, lane: Lane) {
+        self.out.ask(|target| Box::pin(async move { target.release(&lane).await })).await;
     }
 
     /// Pauses if partners still have ranges, and returns whether they do.

@@ -26,9 +26,15 @@ impl Engine {
         let stand_by = async {
             _ = status.wait_for(|status| status.phase == Phase::Standby).await;
             stood_by = true;
-            if self.found_active.is_none() {
+            let mut pause = FIRST_POLL;
+            // Without this, `again` would wipe the very run that it has waited for.
+            while self.found_active.is_none() {
                 let found = self.outlets[0].lock().await.peek(&self.context).await;
-                self.found_active = found.map(Option::unwrap_or_default).ok();
+                match found {
+                    Ok(found) => self.found_active = Some(found.unwrap_or_default()),
+                    Err(_) => sleep(pause).await,
+                }
+                pause = (pause * 2).min(LONGEST_POLL);
             }
             match &mut partner {
                 Some(partner) => partner.help().await,
