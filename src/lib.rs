@@ -11,7 +11,7 @@
 //! | `kafka-gssapi` | Kerberos for Kafka |
 //! | `mysql` | `MySqlSource` and `MySqlTarget`, for MySQL and MariaDB |
 //! | `http` | `HttpSource` and `HttpTarget` |
-//! | `sql` | `SqlSource` and `SqlStep`, on PostgreSQL and, with `sqlite`, on SQLite |
+//! | `sql` | `SqlSource` and `SqlStep`, on PostgreSQL and, with their features, on MySQL and SQLite |
 //! | `sqlite` | `SqliteTarget`, and compiles SQLite |
 //! | `file` | `FileSource`, `FileStep` and `FileTarget`: CSV, TSV, JSON and JSON Lines |
 //! | `script` | `ScriptSource`, `ScriptStep` and `ScriptTarget`, which run Rhai |
