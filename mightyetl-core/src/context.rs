@@ -1,6 +1,6 @@
 //! What sources and targets know about the pipeline that they are in.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,7 +12,7 @@ use tokio::sync::{Notify, watch};
 
 use crate::dead_letters::{Ledger, blame};
 use crate::descriptor::{duration, positive};
-use crate::{Batch, Catalog, Change, Error, Lane, Result, Sequel, Status, Transform};
+use crate::{Batch, Catalog, Change, Error, Lane, Result, Sequel, Status, TableName, Transform};
 
 /// The bounds on a pipeline's batches, memory and patience.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -79,6 +79,8 @@ pub struct Context {
     pub(crate) catalog: Arc<Catalog>,
     reshaped: Option<Arc<Catalog>>,
     left_out: Arc<[String]>,
+    /// The source's name for each table of `reshaped`.
+    origins: Arc<HashMap<TableName, String>>,
     pub(crate) status: watch::Sender<Status>,
     /// Whether the targets may get other tables than the catalog lists.
     pub(crate) has_steps: bool,
@@ -106,6 +108,7 @@ impl Context {
             catalog: Arc::default(),
             reshaped: None,
             left_out: Arc::default(),
+            origins: Arc::default(),
             status,
             has_steps: false,
             is_preview: false,
@@ -144,6 +147,8 @@ impl Context {
     /// Takes the source's catalog through the steps, and lists what they find wrong.
     pub(crate) fn reshape(&mut self, steps: &[Arc<dyn Transform>]) -> Vec<crate::Error> {
         let (reshaped, problems) = crate::steps::reshape(&self.catalog, steps);
+        let origin = |name: &TableName| (name.clone(), crate::steps::source_table(&name.to_string(), steps));
+        self.origins = Arc::new(reshaped.tables.iter().map(|table| origin(&table.name)).collect());
         self.reshaped = Some(Arc::new(reshaped));
         self.left_out = crate::steps::carried(&self.catalog, steps).left_out.into();
         problems
@@ -153,6 +158,12 @@ impl Context {
     /// that would have created those logs them.
     pub fn left_out(&self) -> &[String] {
         &self.left_out
+    }
+
+    /// Whether this run copies the table that the targets know by this name. An empty one sends no row that would tell.
+    pub fn is_copied(&self, table: &TableName) -> bool {
+        let origin = self.origins.get(table).cloned().unwrap_or_else(|| table.to_string());
+        self.status.borrow().copies.contains_key(&origin)
     }
 
     /// Whether the pipeline has steps, so that targets may get other tables and rows than the source has.

@@ -1,5 +1,4 @@
 //! MySQL and MariaDB, as a source and as a target.
-#![allow(dead_code, unused_imports, reason = "the source and the target are not complete yet")]
 
 pub(crate) mod binlog;
 pub(crate) mod catalog;

@@ -21,7 +21,7 @@ use super::text::Statement;
 /// use mightyetl_connectors::sql::SqlStep;
 ///
 /// let step = SqlStep::new("postgres://app@db/shop", "SELECT name FROM customers WHERE id = {{ customer_id }}")?.build()?;
-/// # mightyetl_core::Result::Ok(())
+/// # Ok::<_, mightyetl_core::Error>(())
 /// ```
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

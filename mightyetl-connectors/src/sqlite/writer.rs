@@ -124,9 +124,7 @@ impl Writer {
             Op::Truncate => self.truncate(change),
             Op::Schema | Op::Ready => {
                 let id = self.prepare(table)?;
-                // An empty table sends no row that would tell of its copy.
-                let mut is_filled = self.pipeline.catalog().finite;
-                self.pipeline.report(|status| is_filled |= status.copies.contains_key(&table.name.to_string()));
+                let is_filled = self.pipeline.catalog().finite || self.pipeline.is_copied(&table.name);
                 if is_filled { self.admit(&id) } else { Ok(()) }
             }
             Op::Drop => {

@@ -19,7 +19,7 @@ use crate::{Cell, Error, Result, Row};
 ///
 /// let template = Template::parse("/users/{{ id }}")?;
 /// assert!(template.parts().eq([Part::Text("/users/"), Part::Field("id")]));
-/// # mightyetl_core::Result::Ok(())
+/// # Ok::<_, mightyetl_core::Error>(())
 /// ```
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Template {

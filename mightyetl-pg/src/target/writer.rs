@@ -233,7 +233,7 @@ impl Writer {
             self.tables.ensure_key(&self.connection, table).await?;
         }
         let plan = Arc::new(self.plan(table).await?);
-        let admitted = op == Op::Read || self.is_copied(table);
+        let admitted = op == Op::Read || self.pipeline.is_copied(&table.name);
         if admitted {
             self.admit(&plan).await?;
         }
@@ -269,13 +269,6 @@ impl Writer {
         Plan::load(&self.connection, &self.server, table, self.existing_rows == ExistingRows::Upsert).await
     }
 
-    /// The copy of an empty table sends no row that would tell.
-    fn is_copied(&self, table: &Table) -> bool {
-        let mut copied = false;
-        self.pipeline.report(|status| copied = status.copies.contains_key(&table.name.to_string()));
-        copied
-    }
-
     async fn change_tables(&mut self, changes: &[Change<'_>]) -> Result<()> {
         self.turn_to(Work::Tables).await?;
         if changes[0].op() == Op::Truncate {
@@ -290,7 +283,7 @@ impl Writer {
                 Op::Drop => self.tables.dropped(&self.connection, &table.name).await?,
                 _ => {
                     self.prepare(table).await?;
-                    if !self.tables.is_loaded(&table.name) && self.is_copied(table) {
+                    if !self.tables.is_loaded(&table.name) && self.pipeline.is_copied(&table.name) {
                         self.admit(&self.plan(table).await?).await?;
                     }
                     self.tables.ready(&self.connection, table).await?;

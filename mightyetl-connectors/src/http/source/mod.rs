@@ -34,7 +34,7 @@ use super::{Auth, Client, ClientOptions, Method, Pagination, hex_digest, sha256}
 /// let orders = HttpSource::new("https://shop.example/orders").auth(Auth::bearer("token"));
 /// let orders = orders.records("data").pagination(Pagination::LinkHeader);
 /// let customer = HttpSource::new("https://shop.example/customers/{{ customer_id }}").into_step()?;
-/// # mightyetl_core::Result::Ok(())
+/// # Ok::<_, mightyetl_core::Error>(())
 /// ```
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -51,10 +51,6 @@ pub(crate) struct GtidSet {
 }
 
 impl GtidSet {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.runs.is_empty() && self.domains.is_empty()
-    }
-
     /// Adds the transaction that the log has next.
     pub(crate) fn add(&mut self, gtid: &Gtid) {
         match *gtid {
@@ -69,13 +65,6 @@ impl GtidSet {
         let to = runs.partition_point(|run| run.0 <= last.saturating_add(1));
         let joined = runs[from..to].iter().fold((first, last), |all, run| (all.0.min(run.0), all.1.max(run.1)));
         runs.splice(from..to, [joined]);
-    }
-
-    pub(crate) fn contains(&self, gtid: &Gtid) -> bool {
-        match *gtid {
-            Gtid::MySql { source, ref tag, number } => self.has_run(&(source, tag.clone()), (number, number)),
-            Gtid::MariaDb { domain, sequence, .. } => self.has_reached(domain, sequence),
-        }
     }
 
     /// Whether it has every transaction of `other`.
@@ -194,9 +183,9 @@ mod tests {
     fn a_mariadb_domain_has_one_position_whichever_server_wrote_it() {
         let mut read = set("1-2-30,0-1-5");
         let next = Gtid::MariaDb { domain: 0, server: 9, sequence: 6 };
-        assert!(!read.contains(&next));
+        assert!(!read.covers(&set("0-9-6")));
         read.add(&next);
-        assert!(read.contains(&next) && read.covers(&set("0-1-5")) && !read.covers(&set("2-1-1")));
+        assert!(read.covers(&set("0-9-6")) && read.covers(&set("0-1-5")) && !read.covers(&set("2-1-1")));
         assert_eq!((read.to_string().as_str(), read.count()), ("0-9-6,1-2-30", 36));
     }
 
@@ -215,7 +204,9 @@ mod tests {
         for number in std::iter::repeat_with(|| random.u64(1..60)).take(300) {
             read.add(&gtid(number));
             model.insert(number);
-            assert!((1..60).all(|number| read.contains(&gtid(number)) == model.contains(&number)));
+            assert!(
+                (1..60).all(|number| read.has_run(&(1, String::new()), (number, number)) == model.contains(&number))
+            );
             assert_eq!((read.count(), &set(&read.to_string())), (model.len() as u64, &read));
         }
     }

@@ -45,9 +45,7 @@ pub(crate) enum Event<'e> {
     Table(TableMap<'e>),
     Rows(Rows<'e>),
     Statement(Statement),
-    Commit {
-        xid: u64,
-    },
+    Commit,
     /// The end of an XA transaction's rows. With `one_phase` it commits them.
     XaPrepare {
         xid: Xid,
@@ -150,7 +148,7 @@ impl Decoder {
             170 => rows(Op::Update, rows::V2.compressed())?,
             171 => rows(Op::Delete, rows::V2.compressed())?,
             kind @ (QUERY | LOAD_QUERY | COMPRESSED_QUERY) => Event::Statement(self.statement(reader, kind)?),
-            16 => Event::Commit { xid: reader.number(8)? },
+            16 => Event::Commit,
             kind @ (33 | 34) => Event::Begin(self.mysql_begin(reader, kind == 33)?),
             42 => Event::Begin(tagged_begin(event)?),
             162 => Event::Begin(self.mariadb_begin(reader)?),

@@ -92,20 +92,12 @@ impl TableMap<'_> {
     }
 }
 
-impl Layout {
-    pub(crate) fn table(&self) -> &Arc<Table> {
-        &self.table
-    }
-}
-
 /// The rows of one event that have not been read yet.
 #[derive(Clone, Debug)]
 pub(crate) struct Rows<'e> {
     pub(crate) table_id: u64,
     /// An insert, an update or a delete.
     pub(crate) op: Op,
-    /// Whether the table maps so far end with it.
-    pub(crate) ends_statement: bool,
     format: Format,
     width: usize,
     /// For each image of a row, a bit for each column that it has.
@@ -117,7 +109,7 @@ pub(crate) struct Rows<'e> {
 impl<'e> Rows<'e> {
     #[inline]
     pub(super) fn read(mut reader: Reader<'e>, op: Op, format: Format) -> Parsed<Self> {
-        let (table_id, flags) = (reader.number(6)?, reader.number(2)?);
+        let (table_id, _flags) = (reader.number(6)?, reader.number(2)?);
         if format.extra_header {
             let len = reader.number(2)?.checked_sub(2).ok_or(Malformed)?;
             reader.take(len as usize)?;
@@ -125,16 +117,7 @@ impl<'e> Rows<'e> {
         let width = reader.packed()? as usize;
         let present = reader.take(width.div_ceil(8) * if op == Op::Update { 2 } else { 1 })?.into();
         let bytes = if format.compressed { inflate(reader.0)?.into() } else { reader.0.into() };
-        Ok(Self { table_id, op, ends_statement: flags & 1 != 0, format, width, present, bytes, at: 0 })
-    }
-
-    pub(crate) fn into_owned(self) -> Rows<'static> {
-        Rows { present: self.present.into_owned().into(), bytes: self.bytes.into_owned().into(), ..self }
-    }
-
-    /// The bytes that it holds.
-    pub(crate) fn size(&self) -> usize {
-        size_of::<Self>() + self.present.len() + self.bytes.len()
+        Ok(Self { table_id, op, format, width, present, bytes, at: 0 })
     }
 
     #[inline]

@@ -45,7 +45,6 @@ pub(crate) struct Definition {
 pub(crate) struct Size {
     pub(crate) rows: u64,
     pub(crate) bytes: u64,
-    pub(crate) auto_increment: Option<u64>,
 }
 
 impl PartialEq for Size {
@@ -169,12 +168,7 @@ impl ForeignKey {
 }
 
 impl Definition {
-    /// The table with every column. A generated one is a plain column, whose values are carried.
-    pub(crate) fn table(&self, zero_dates: ZeroDates) -> Result<Table> {
-        self.table_of(&(0..self.columns.len()).collect::<Vec<_>>(), zero_dates)
-    }
-
-    /// The table with only these columns, which must include the key.
+    /// The table with only these columns, which must include the key. A generated one is a plain column.
     pub(crate) fn table_of(&self, columns: &[usize], zero_dates: ZeroDates) -> Result<Table> {
         let refuse = |field: &Field, cause: String, remedy: &str| {
             Error::fatal(cause).in_table(&self.name).in_column(&field.name).with_remedy(remedy)

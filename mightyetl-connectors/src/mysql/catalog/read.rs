@@ -85,8 +85,7 @@ impl Reader<'_> {
     }
 
     async fn read_tables(&mut self) -> Result<()> {
-        let select = "DATABASE(), ENGINE, TABLE_TYPE, TABLE_ROWS, DATA_LENGTH, AUTO_INCREMENT
-            FROM information_schema.TABLES";
+        let select = "DATABASE(), ENGINE, TABLE_TYPE, TABLE_ROWS, DATA_LENGTH FROM information_schema.TABLES";
         for row in self.ask(["TABLE_SCHEMA", "TABLE_NAME"], select, &format!("AND {IS_TABLE}")).await? {
             let (rows, bytes) = (row.number(5).unwrap_or(0), row.number(6).unwrap_or(0));
             let definition = Definition {
@@ -94,7 +93,7 @@ impl Reader<'_> {
                 home: row.text(2).into(),
                 engine: row.text(3).into(),
                 versioned: row.text(4) == "SYSTEM VERSIONED",
-                size: Size { rows, bytes, auto_increment: row.number(7) },
+                size: Size { rows, bytes },
                 ..Definition::default()
             };
             self.tables.insert(row.text(1).into(), definition);

@@ -10,7 +10,7 @@ use super::place::{LOG, Place};
 use super::session::Session;
 use super::{lock, preflight};
 use crate::mysql::catalog::Definition;
-use crate::mysql::settings::{Server, Settings};
+use crate::mysql::settings::Settings;
 use crate::mysql::types::ZeroDates;
 
 pub(crate) struct Origin {
@@ -31,10 +31,6 @@ impl Origin {
 
     pub(crate) fn settings(&self) -> &Settings {
         &self.session.settings
-    }
-
-    pub(crate) fn server(&self) -> Server {
-        self.session.server
     }
 
     pub(crate) fn zero_dates(&self) -> ZeroDates {

@@ -24,7 +24,7 @@ pub(super) async fn make(session: &Session, table: &str) -> Result<()> {
     // The time, so that a request is new even if someone has dropped the earlier ones.
     let statements = format!(
         "CREATE TABLE IF NOT EXISTS {TABLE} (pipeline VARBINARY(255), table_name VARBINARY(1024),
-            requested BIGINT NOT NULL, PRIMARY KEY (pipeline, table_name));
+            requested BIGINT NOT NULL, PRIMARY KEY (pipeline, table_name)) COMMENT 'mightyETL 1';
         REPLACE INTO {TABLE} VALUES ({}, {}, UNIX_TIMESTAMP(NOW(6)) * 1000000)",
         literal(&session.pipeline),
         literal(&found.name.to_string())

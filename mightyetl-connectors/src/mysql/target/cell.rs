@@ -60,6 +60,11 @@ impl Slot {
         self.is_text() && !self.field.collation.as_deref().is_some_and(is_exact)
     }
 
+    /// Whether it may make one value of two that the source writes differently, as of `7` and `07`.
+    pub(super) fn respells(&self) -> bool {
+        !self.is_text() && matches!(self.source.ty, Type::Text | Type::Json | Type::Decimal(None))
+    }
+
     /// Whether it takes texts for equal that the source tells apart.
     pub(super) fn is_looser_than_source(&self) -> bool {
         let collation = self.source.native.as_ref().and_then(|native| native.collation.as_ref());

@@ -82,7 +82,8 @@ async fn script(conn: &mut Conn, sql: String, steps: &[Step], missing: &mut Miss
     let (mut warned, mut short) = (None, None);
     for (index, step) in steps.iter().enumerate() {
         if index > 0 {
-            results.next().await.map_err(|error| blame(classify(error), step))?;
+            // The driver tells of a statement's error only on moving past it.
+            results.next().await.map_err(|error| blame(classify(error), &steps[index - 1]))?;
         }
         // An update that changes nothing affects no row.
         let info = results.info();
@@ -97,7 +98,7 @@ async fn script(conn: &mut Conn, sql: String, steps: &[Step], missing: &mut Miss
         }
         warned = warned.or((results.warnings() > 0).then_some(step));
     }
-    results.drop_result().await.map_err(classify)?;
+    results.drop_result().await.map_err(|error| blame(classify(error), &steps[steps.len() - 1]))?;
     match (warned, short) {
         (Some(step), _) => Err(blame(warning(conn).await?, step)),
         (_, Some(step)) => Err(blame(Error::record("a row to update is missing"), step)),

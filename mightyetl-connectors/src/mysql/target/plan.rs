@@ -123,7 +123,13 @@ impl Plan {
 
     /// Whether only each key's last state matters.
     pub(super) fn collapses(&self) -> bool {
-        !self.key.is_empty() && !self.loose_key && !self.triggered
+        let respells = self.key.iter().any(|&index| self.columns[index].respells());
+        !self.key.is_empty() && !self.loose_key && !respells && !self.triggered
+    }
+
+    /// Whether writing to it may lock other tables.
+    pub(super) fn is_entangled(&self) -> bool {
+        self.triggered || !self.definition.foreign_keys.is_empty()
     }
 }
 

@@ -106,7 +106,7 @@ impl Writer {
         self.flush(&[]).await?;
         self.reached = None;
         if !self.tables.is_current(table) {
-            let mends = self.tables.prepare(table, &mut self.session).await?;
+            let mends = self.tables.prepare(table, false, &mut self.session).await?;
             self.session.check_whole()?;
             for statement in mends {
                 self.execute(&table.name, statement).await?;
@@ -141,8 +141,7 @@ impl Writer {
                 }
             }
             if let Some(open) = self.open.get(&table.name).filter(|_| op.is_row() && void < run.len()) {
-                let is_entangled = open.plan.triggered || !open.plan.definition.foreign_keys.is_empty();
-                self.session.touch(&self.server.place(&table.name), is_entangled);
+                self.session.touch(&self.server.place(&table.name), open.plan.is_entangled());
                 if op != Op::Read {
                     self.tables.check_fresh(table)?;
                 }
@@ -177,7 +176,8 @@ impl Writer {
             if op == Op::Drop {
                 self.tables.dropped(last, lane, &mut self.session).await?;
             } else if is_new && !self.tables.is_void(last, lane) {
-                mends.insert(start, self.tables.prepare(table, &mut self.session).await?);
+                let follows_rows = changes[..start].iter().any(|it| it.op().is_row() && it.table().name == table.name);
+                mends.insert(start, self.tables.prepare(table, follows_rows, &mut self.session).await?);
                 self.open.get_mut(&table.name).into_iter().for_each(|open| open.is_outdated = true);
             }
         }
@@ -260,13 +260,13 @@ impl Writer {
         let is_loaded = self.tables.is_loaded(&self.server.place(&table.name));
         match op {
             Op::Truncate => self.truncate(change).await,
-            Op::Ready if !is_loaded && self.is_copied(table) => {
+            Op::Ready if !is_loaded && self.pipeline.is_copied(&table.name) => {
                 self.open_table(table, true).await?;
                 self.tables.ready(table)
             }
             Op::Ready => self.tables.ready(table),
             _ if op.is_row() => {
-                self.open_table(table, op == Op::Read || self.is_copied(table)).await?;
+                self.open_table(table, op == Op::Read || self.pipeline.is_copied(&table.name)).await?;
                 let no_columns = || Error::fatal("MySQL cannot have a table without columns").in_table(&table.name);
                 self.open.get(&table.name).map(drop).ok_or_else(no_columns)
             }
@@ -301,13 +301,6 @@ impl Writer {
         self.tables.plan(table, self.existing_rows == ExistingRows::Upsert).await
     }
 
-    /// The copy of an empty table sends no row that would tell.
-    fn is_copied(&self, table: &Table) -> bool {
-        let mut copied = false;
-        self.pipeline.report(|status| copied = status.copies.contains_key(&table.name.to_string()));
-        copied
-    }
-
     async fn truncate(&mut self, change: Change<'_>) -> Result<()> {
         let (table, starts_copy) = (change.table(), starts_copy(change));
         let Some(plan) = self.plan(table).await? else { return Ok(()) };
@@ -339,10 +332,11 @@ impl Writer {
             && stored.epoch() == self.pipeline.epoch()
             && !stored.is_finished()
             && !self.session.is_in_the_way(&name)
+            && !(plan.is_entangled() && self.session.has_writes())
             && self.tables.has_rows(&name, &mut self.session, MOST_TO_DELETE).await?
             && self.tables.attempt(&format!("TRUNCATE {}", plan.sql)).await?.is_ok();
         if !is_truncated {
-            self.session.touch(&name, plan.triggered);
+            self.session.touch(&name, plan.is_entangled());
             self.execute(&plan.table.name, format!("DELETE FROM {}", plan.sql)).await?;
         }
         self.tables.set_loaded(&name);

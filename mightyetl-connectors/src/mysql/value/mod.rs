@@ -12,14 +12,13 @@ use std::fmt::Write;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 
-use mightyetl_core::value::{self, Invalid};
+use mightyetl_core::value::Invalid;
 use mightyetl_core::{Cell, Draft, Error, Result, Table};
 use mysql_async::Value;
 use mysql_async::consts::{ColumnFlags, ColumnType};
 
 pub(super) use self::charset::Charset;
 use super::catalog::{Definition, Field, Kind};
-use super::sql;
 use super::types::ZeroDates;
 
 /// Turns the values of one column into cells.
@@ -133,34 +132,6 @@ impl Codec {
             _ => text,
         })
     }
-
-    /// The value that a cell stands for, to bind where it is compared with the column.
-    pub(crate) fn parameter(&self, cell: &str) -> Result<Value> {
-        let unsigned = |number: Option<u64>| number.map(Value::UInt).ok_or(Invalid("number"));
-        let place = |labels: &[String], label: &str| labels.iter().position(|known| known == label);
-        Ok(match &self.kind {
-            Kind::TinyInt | Kind::SmallInt | Kind::MediumInt | Kind::Int | Kind::BigInt | Kind::Year => {
-                cell.parse().map(Value::Int).or_else(|_| unsigned(cell.parse().ok()))?
-            }
-            Kind::Float => Value::Double(cell.parse::<f32>().map_err(|_| Invalid("float"))?.into()),
-            Kind::Double => Value::Double(cell.parse().map_err(|_| Invalid("float"))?),
-            Kind::Bit(_) => unsigned(u64::from_str_radix(cell, 2).ok())?,
-            // An index orders these by their numbers, and not by their labels.
-            Kind::Enum(labels) => {
-                unsigned(place(labels, cell).map(|at| at as u64 + 1).or(cell.is_empty().then_some(0)))?
-            }
-            Kind::Set(labels) => {
-                unsigned(cell.split_terminator(',').map(|label| 1u64.checked_shl(place(labels, label)? as u32)).sum())?
-            }
-            Kind::Timestamp(_) => cell.trim_end_matches("+00").into(),
-            Kind::Binary(_) | Kind::VarBinary(_) | Kind::Blob | Kind::Geometry | Kind::Vector => {
-                let mut bytes = Vec::new();
-                value::bytes(cell, &mut bytes)?;
-                Value::Bytes(bytes)
-            }
-            _ => cell.into(),
-        })
-    }
 }
 
 /// Appends an address as Postgres prints it.
@@ -208,12 +179,6 @@ impl RowCodec {
 
     pub(crate) fn codecs(&self) -> &[Codec] {
         &self.codecs
-    }
-
-    /// What goes between SELECT and FROM.
-    pub(crate) fn select_list(&self) -> String {
-        let columns = self.codecs.iter().zip(&self.table.columns);
-        columns.map(|(codec, column)| codec.select(&sql::ident(&column.name))).collect::<Vec<_>>().join(", ")
     }
 
     /// Adds the cells of a selected row, which may have further values at its end.

@@ -1,6 +1,7 @@
 //! Whole pipelines from real sources.
 
-use mightyetl_connectors::mysql::MySqlSource;
+use mightyetl_connectors::mysql::{ExistingRows, MySqlSource};
+use mightyetl_core::steps::Rename;
 use mightyetl_pg::PgSource;
 use mightyetl_test_servers::{Flavour, MySql, Postgres};
 
@@ -151,4 +152,63 @@ assert_eq!(status.rows_missing, Default::default());
         })
         .await;
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_that_gets_a_key_column_is_copied_again() {
+    on_both(async |db| {
+        let source = Postgres::shared().database();
+        source.execute(
+            "CREATE TABLE t (a text); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES ('x'), ('x');
+            CREATE SEQUENCE s; CREATE TABLE u (k text PRIMARY KEY, n int DEFAULT nextval('s'));
+            ALTER SEQUENCE s OWNED BY u.n; INSERT INTO u VALUES ('k', NULL)",
+        );
+        let pipeline = || Pipeline::new(source.name(), PgSource::new(source.url())).to(MySqlTarget::new(db.url()));
+        run(pipeline()).await.unwrap();
+        source.execute("ALTER TABLE t ADD id serial PRIMARY KEY; INSERT INTO t VALUES ('y')");
+        run(pipeline()).await.unwrap();
+        db.execute("INSERT INTO t (a) VALUES ('z')");
+        assert_eq!(rows(&db, "SELECT * FROM t"), ["x,1", "x,2", "y,3", "z,4"]);
+        assert!(db.try_execute("INSERT INTO t VALUES ('z', 1)").is_err());
+        assert_eq!(rows(&db, "SELECT * FROM u"), ["k,null"]);
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_row_without_a_key_is_found_by_a_value_of_any_type() {
+    for flavour in Flavour::ALL {
+        on_both(async |db| {
+            let source = MySql::shared(flavour).database();
+            source.execute(
+                "CREATE TABLE t (y year, b bit(64), e enum('2','1'), s set('2','1'), f float(7,2), d double(9,3), j json,
+                    g point, tm time(2), z int(5) zerofill, u varchar(3) CHARSET utf16, l text CHARSET latin1, c char(2),
+                    bin binary(2), n int);
+                INSERT INTO t VALUES (0, 18446744073709551615, '1', '1', 1.1, 0.1, '{\"a\": 1.5}', point(1, 2),
+                    '-00:00:00.5', 7, '😀 ', '€', '', 'a', 1);
+                INSERT INTO t SELECT * FROM t",
+            );
+            let pipeline = || Pipeline::new(db.name(), MySqlSource::new(source.url())).to(MySqlTarget::new(db.url()));
+            run(pipeline()).await.unwrap();
+            source.execute("DELETE FROM t LIMIT 1; UPDATE t SET n = 2");
+            assert_eq!(run(pipeline()).await.unwrap().rows_missing, Default::default());
+            assert_eq!(rows(&db, "SELECT y + 0, e, s, n FROM t"), ["0,1,1,2"]);
+        })
+        .await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_empty_table_replaces_rows_under_its_new_name() {
+    on_both(async |db| {
+        let source = Postgres::shared().database();
+        source.execute("CREATE TABLE old (id int PRIMARY KEY)");
+        db.execute("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)");
+        let pipeline = Pipeline::new(source.name(), PgSource::new(source.url()))
+            .transform(Rename::new().rename_table("old", "t"))
+            .to(MySqlTarget::new(db.url()).existing_rows(ExistingRows::Replace));
+        run(pipeline).await.unwrap();
+        assert!(rows(&db, "SELECT * FROM t").is_empty());
+    })
+    .await;
 }

@@ -277,3 +277,66 @@ async fn mysql_s_json_takes_no_number_that_it_would_round() {
     assert_says(&error, "would round a number", "longtext");
     assert_eq!(rows(&db, "SELECT id FROM t"), ["1"]);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_last_spelling_of_a_key_wins() {
+    let columns = ["id", "a"].map(|name| Column::new(name, Type::Text));
+    let table = Arc::new(Table::new(TableName::new("s", "t"), columns).with_key([0]));
+    let records = (1..=40).flat_map(|id| [format!("{id},old"), format!("0{id},new")]).map(|row| (Op::Read, row));
+    let batches = [batch(&table, 1, &records.collect::<Vec<_>>())];
+    on_both(async |db| {
+        db.execute("CREATE TABLE t (id int PRIMARY KEY, a text)");
+        run(script(&batches, MySqlTarget::new(db.url()).existing_rows(ExistingRows::Upsert))).await.unwrap();
+        assert_eq!(rows(&db, "SELECT a, count(*) FROM t GROUP BY a"), ["new,40"]);
+    })
+    .await;
+}
+
+fn named(name: &str) -> Arc<Table> {
+    Arc::new(Table::new(TableName::new("s", name), [Column::new("id", Type::Int32)]).with_key([0]))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_error_names_the_table_of_its_statement() {
+    on_both(async |db| {
+        db.execute(
+            "CREATE TABLE bad (id int PRIMARY KEY); CREATE TRIGGER fails BEFORE INSERT ON bad FOR EACH ROW CALL nothing()",
+        );
+        for names in [["a", "bad", "c"], ["a", "c", "bad"]] {
+            let mut target = MySqlTarget::new(db.url()).existing_rows(ExistingRows::Append);
+            target.open(&Context::new("p")).await.unwrap();
+            // A table's first change is written by itself.
+            for op in [Op::Delete, Op::Insert] {
+                for name in names {
+                    target.write(&batch(&named(name), 1, &[(op, "1")])).await.unwrap();
+                }
+            }
+            let error = async { target.commit(&Checkpoint::default()).await?.await }.await.unwrap_err();
+            assert!(error.to_string().contains("s.bad"), "{error}");
+        }
+    })
+    .await;
+}
+
+/// TRUNCATE runs on another connection, where it would wait for the rows that the first has deleted.
+#[tokio::test(flavor = "multi_thread")]
+async fn emptying_tables_with_a_foreign_key_does_not_wait_for_itself() {
+    for (small, large) in [("child", "parent"), ("parent", "child")] {
+        on_both(async |db| {
+            db.execute(&format!(
+                "CREATE TABLE parent (id int PRIMARY KEY);
+                CREATE TABLE child (id int PRIMARY KEY, FOREIGN KEY (id) REFERENCES parent (id) ON DELETE CASCADE);
+                SET foreign_key_checks = 0; INSERT INTO {small} VALUES (1);
+                INSERT INTO {large} WITH RECURSIVE n(i) AS (SELECT 0 UNION SELECT i + 1 FROM n WHERE i < 224)
+                SELECT a.i * 225 + b.i FROM n a, n b ORDER BY 1"
+            ));
+            let mut target = MySqlTarget::new(db.url()).existing_rows(ExistingRows::Replace);
+            target.open(&Context::new("p")).await.unwrap();
+            target.admit(&named(small)).await.unwrap();
+            target.admit(&named(large)).await.unwrap();
+            target.commit(&Checkpoint::default()).await.unwrap().await.unwrap();
+            assert!(rows(&db, "SELECT * FROM parent UNION SELECT * FROM child").is_empty());
+        })
+        .await;
+    }
+}

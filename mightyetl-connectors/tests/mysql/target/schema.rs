@@ -182,3 +182,65 @@ async fn a_default_that_the_server_refuses_is_left_out() {
     })
     .await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_new_key_waits_for_the_older_rows_that_break_it() {
+    let keyed =
+        |key: &[usize]| Arc::new(Table::new(table().name.clone(), table().columns.clone()).with_key(key.to_vec()));
+    let first = batch(&keyed(&[]), 1, &[(Op::Insert, "1,a,x"), (Op::Insert, "1,a,x")]);
+    let mut second = batch(&keyed(&[]), 3, &[(Op::Insert, "1,a,x"), (Op::Delete, "1,a,x"), (Op::Delete, "1,a,x")]);
+    extend(&mut second, &keyed(&[0]), 6, &[(Op::Schema, ""), (Op::Insert, "2,b,x")]);
+    // The target's rows would allow this key, and those that are still to come before it do not.
+    let numbers = |key| {
+        let columns = ["id", "n"].map(|name| Column::new(name, Type::Int32));
+        Arc::new(Table::new(TableName::new("s", "u"), columns).with_key([key]))
+    };
+    let third = batch(&numbers(0), 8, &[(Op::Insert, "1,5")]);
+    let fourth = unfinished(batch(&numbers(0), 9, &[(Op::Insert, "2,5"), (Op::Update, "2,6")]));
+    let fifth = batch(&numbers(1), 11, &[(Op::Schema, ""), (Op::Insert, "2,7")]);
+    let batches = [first, second, third, fourth, fifth];
+    on_both(async |db| {
+        assert!(play(&batches, &db).await.unwrap().rows_missing.is_empty());
+        assert_eq!(rows(&db, "SELECT * FROM t"), ["1,a,x", "2,b,x"]);
+        assert_eq!(rows(&db, "SELECT * FROM u"), ["1,5", "2,6", "2,7"]);
+        let indexes = "SELECT table_name, index_name, column_name FROM information_schema.statistics
+            WHERE table_schema = database() AND table_name IN ('t', 'u')";
+        assert_eq!(rows(&db, indexes), ["t,PRIMARY,id", "u,PRIMARY,n"]);
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn older_rows_get_a_new_column_s_value_whatever_it_holds() {
+    const TEXT: &str = "é😀\\n'\n\"%_\\";
+    let filled = |mut column: Column, value: &str| {
+        column.backfill = Some(value.into());
+        column
+    };
+    let (long, short) = (filled(column(2, "a", "text"), TEXT), filled(column(3, "b", "character varying(20)"), TEXT));
+    let endless = filled(Column::new("until", Type::Date), "infinity");
+    let new = table_of([long, short, endless]);
+    let batches = [batch(&table_of([]), 1, &[(Op::Insert, "1")]), batch(&new, 2, &[(Op::Insert, "2,a,b,null")])];
+    on_both(async |db| {
+        obey(&play(&batches, &db).await.unwrap_err(), &db);
+        play(&batches, &db).await.unwrap();
+        assert_eq!(rows(&db, "SELECT * FROM t"), [&format!("1,{TEXT},{TEXT},infinity"), "2,a,b,null"]);
+    })
+    .await;
+    on_both(async |db| {
+        play(&batches[1..], &db).await.unwrap();
+        assert_eq!(rows(&db, "SELECT * FROM t"), ["2,a,b,null"]);
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn texts_become_json_also_within_their_batch() {
+    let mut mixed = batch(&table_of([Column::new("a", Type::Text)]), 1, &[(Op::Read, "1,7")]);
+    extend(&mut mixed, &table_of([Column::new("a", Type::Json)]), 2, &[(Op::Read, "2,7")]);
+    on_both(async |db| {
+        play(std::slice::from_ref(&mixed), &db).await.unwrap();
+        assert_eq!(rows(&db, "SELECT * FROM t"), ["1,\"7\"", "2,7"]);
+    })
+    .await;
+}

@@ -18,7 +18,7 @@ fn outline(events: &[Raw]) -> (String, GtidSet) {
         Event::Rows(rows) => Some(rows.op.as_str().into()),
         Event::Statement(Statement::Truncate(table)) => Some(format!("Truncate({})", table.name)),
         Event::Statement(statement) => Some(format!("{statement:?}")),
-        Event::Commit { .. } => Some("Commit".into()),
+        Event::Commit => Some("Commit".into()),
         Event::XaPrepare { xid, .. } => Some(format!("Prepare({xid})")),
         Event::Table(_) | Event::Rotate { .. } | Event::Heartbeat | Event::Other => None,
     });

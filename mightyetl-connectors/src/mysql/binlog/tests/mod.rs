@@ -70,14 +70,17 @@ impl Bench {
     async fn select(&self, definition: &Definition, zero_dates: ZeroDates) -> Vec<Cells> {
         let (mut conn, mut codec) = (self.connect().await, codec(definition, zero_dates));
         conn.query_drop("SET character_set_results = NULL").await.unwrap();
-        let query = format!("SELECT {} FROM {} ORDER BY id", codec.select_list(), definition.name.name);
+        let columns = codec.codecs().iter().zip(&definition.columns);
+        let list: Vec<_> = columns.map(|(codec, field)| codec.select(&crate::mysql::sql::ident(&field.name))).collect();
+        let query = format!("SELECT {} FROM {} ORDER BY id", list.join(", "), definition.name.name);
         let (rows, table): (Vec<mysql_async::Row>, _) = (conn.exec(query, ()).await.unwrap(), codec.table().clone());
         rows.iter().map(|row| cells(Op::Read, &table, |draft| Ok(codec.write(row, draft))).unwrap()).collect()
     }
 }
 
 fn codec(definition: &Definition, zero_dates: ZeroDates) -> RowCodec {
-    RowCodec::of(definition, Arc::new(definition.table(zero_dates).unwrap()), zero_dates).unwrap()
+    let table = definition.table_of(&Vec::from_iter(0..definition.columns.len()), zero_dates).unwrap();
+    RowCodec::of(definition, Arc::new(table), zero_dates).unwrap()
 }
 
 fn cells(

@@ -201,28 +201,6 @@ async fn zero_dates_and_bad_bytes_are_rejected_alike() {
 }
 
 #[tokio::test]
-async fn a_cell_finds_its_own_row_as_a_parameter() {
-    for flavour in Flavour::ALL {
-        let bench = Bench::new(flavour, "DEFAULT").await;
-        // No key can have these, or tell their values apart.
-        let unfit = ["json", "point", "year(2)", "set('','a')", "float(7,2)"];
-        let cases: Vec<_> = all_types(flavour).into_iter().filter(|(ty, _)| !unfit.contains(ty)).collect();
-        let (sql, rows) = table_of(&cases);
-        bench.db.execute(&format!("SET sql_mode = ''; {sql}"));
-        let (mut conn, codec) = (bench.connect().await, codec(&bench.definition("t").await, ZeroDates::Reject));
-        for (id, row) in rows.into_iter().enumerate() {
-            for (index, cell) in row.unwrap().into_iter().skip(1).enumerate() {
-                let Some(cell) = cell else { continue };
-                let query = format!("SELECT id FROM t WHERE c{index} = ?");
-                let found: Vec<usize> =
-                    conn.exec(query, (codec.codecs()[index + 1].parameter(&cell).unwrap(),)).await.unwrap();
-                assert!(found.contains(&id), "{flavour:?} {} {cell}", cases[index].0);
-            }
-        }
-    }
-}
-
-#[tokio::test]
 async fn binary_json_is_what_a_select_prints_also_after_partial_updates() {
     let (bench, mut random) = (Bench::new(Flavour::MySql, "DEFAULT").await, fastrand::Rng::with_seed(8));
     let doubles = (0..3000).map(|_| format!("{}e{}", random.i64(..) >> random.u32(0..63), random.i32(-36..24)));

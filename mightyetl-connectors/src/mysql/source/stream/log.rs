@@ -149,7 +149,7 @@ impl Log {
             (Event::Begin(_), Some(_)) | (_, None) => {
                 return Err(gap("the log has an event that does not belong where it is").at(&self.place));
             }
-            (Event::Commit { .. } | Event::XaPrepare { .. }, _) => true,
+            (Event::Commit | Event::XaPrepare { .. }, _) => true,
             (Event::Statement(statement), Some(group)) => match statement {
                 Statement::Begin | Statement::XaStart(_) => {
                     group.open = true;

@@ -29,7 +29,7 @@ pub(super) struct Wanted {
     pub(super) default: String,
     /// `AUTO_INCREMENT` and `INVISIBLE`, likewise.
     pub(super) traits: String,
-    /// The value of the rows that are older than it, as what follows `DEFAULT`.
+    /// The value of the rows that are older than it, as what follows `DEFAULT`, if its type holds that.
     #[serde(skip)]
     pub(super) backfill: Option<String>,
     /// Whether its type is only what its values so far suggest.
@@ -56,21 +56,21 @@ impl Wanted {
                 (in_row, on_page) = (in_row + row, on_page + page);
             }
         }
-        // A table has one such column at most.
+        // A table has one such column at most, and it cannot be NULL.
         let numbers = |index: &usize| {
             let column = &table.columns[*index];
-            column.numbering.is_some() && (column.native.is_some() || integer_bits(&kind(&types[*index])).is_some())
+            column.numbering.is_some()
+                && (!column.nullable || table.key.contains(index))
+                && (column.native.is_some() || integer_bits(&kind(&types[*index])).is_some())
         };
         let numbered = table.key.iter().copied().chain(0..types.len()).find(numbers);
         let columns = table.columns.iter().zip(types).enumerate();
-        columns
-            .map(|(index, (column, ty))| {
-                Self::of(column, ty, table.key.contains(&index), numbered == Some(index), server)
-            })
-            .collect()
+        let of =
+            |(index, (column, ty))| Self::of(column, ty, table.key.contains(&index), numbered == Some(index), server);
+        Ok(columns.map(of).collect())
     }
 
-    fn of(column: &Column, ty: String, is_key: bool, is_numbered: bool, server: &Abilities) -> Result<Self> {
+    fn of(column: &Column, ty: String, is_key: bool, is_numbered: bool, server: &Abilities) -> Self {
         let (native, field) = (column.native.as_deref(), Field::of_type(&column.name, &ty));
         let is_text =
             matches!(field.kind, Kind::Char(_) | Kind::VarChar(_) | Kind::Text | Kind::Enum(_) | Kind::Set(_));
@@ -90,7 +90,7 @@ impl Wanted {
         };
         let clause = |word: &str, sql: Option<&String>| sql.map(|sql| format!(" {word} {sql}")).unwrap_or_default();
         let traits = [(is_numbered, " AUTO_INCREMENT"), (native.is_some_and(|it| it.invisible), " INVISIBLE")];
-        Ok(Self {
+        Self {
             id: column.id,
             name: column.name.clone(),
             source: column.ty.clone(),
@@ -99,10 +99,10 @@ impl Wanted {
             default: clause("DEFAULT", default.as_ref())
                 + &clause("ON UPDATE", native.and_then(|it| it.on_update.as_ref())),
             traits: traits.iter().filter(|(has, _)| *has).map(|(_, word)| *word).collect(),
-            backfill: column.backfill.as_deref().map(constant).transpose()?,
+            backfill: column.backfill.as_deref().and_then(|text| constant(text).ok()),
             inferred: column.declared_type.is_empty() && column.id.is_none() && native.is_none(),
             ty,
-        })
+        }
     }
 
     pub(super) fn is_numbered(&self) -> bool {

@@ -1,16 +1,17 @@
-//! Follows changes to a table's columns and key, or refuses them with the statements to run.
+//! Follows changes to a table's columns, or refuses them with the statements to run.
 //!
 //! A change is the difference between the table's record and the next definition, so what a user has done to a table on
 //! purpose is left alone.
 
 use mightyetl_core::apply::{SchemaChanges, refusal};
-use mightyetl_core::{Error, Result, Table, Type};
+use mightyetl_core::{Cell, Column, Error, Result, Table, Type};
 
 use super::columns::{Wanted, holds, kind, same, type_of};
 use super::record::Record;
 use super::{Tables, alter, indexes};
 use crate::mysql::catalog::{Definition, Field, Kind};
 use crate::mysql::sql::ident;
+use crate::mysql::target::cell::Slot;
 use crate::mysql::target::plan::find;
 use crate::mysql::target::session::Session;
 
@@ -25,7 +26,12 @@ pub(super) struct Evolution<'a> {
 
 impl Evolution<'_> {
     /// Returns the statements that mend the rows.
-    pub(super) async fn follow(mut self, wanted: &mut Vec<Wanted>, key: &[String]) -> Result<Vec<String>> {
+    pub(super) async fn follow(
+        mut self,
+        wanted: &mut Vec<Wanted>,
+        key: &[String],
+        follows_rows: bool,
+    ) -> Result<Vec<String>> {
         let (before, mut mends) = (self.record.columns.clone(), Vec::new());
         let indexes = indexes::wanted(self.table, wanted, &self.tables.server);
         let is_outdated = |index: &str, clause: &str| indexes.get(index).and_then(Option::as_deref) != Some(clause);
@@ -51,7 +57,7 @@ impl Evolution<'_> {
         }
         self.record.due_columns.retain(|name, _| wanted.iter().any(|column| column.name == *name));
         if self.is_made() && self.record.key != key && !before.is_empty() {
-            self.change_key(wanted, key).await?;
+            self.change_key(wanted, key, follows_rows).await?;
         }
         if self.tables.server.takes_records {
             // Records that leave a column out have not dropped it.
@@ -66,6 +72,10 @@ impl Evolution<'_> {
         if moves.iter().skip(self.record.moves_passed).any(|(old, _)| *old == column.name) {
             return Ok(());
         }
+        if self.backfilled(column).is_some() && column.backfill.is_none() {
+            let cause = format!("the source has a new column, and {} cannot hold its value in older rows", column.ty);
+            return Err(refusal(&cause, &[alter(self.name, format!("ADD COLUMN {} longtext", ident(&column.name)))]));
+        }
         let added = column.as_added();
         let statement = alter(self.name, format!("ADD COLUMN {}", added.definition()));
         if self.tables.changes == SchemaChanges::Stop {
@@ -77,7 +87,8 @@ impl Evolution<'_> {
         }
         self.run(&statement).await?;
         if self.is_made() && (added.default != column.default || !column.traits.is_empty()) {
-            self.define_later(Wanted { nullable: added.nullable, ..column.clone() });
+            let is_key = self.table.key.iter().any(|&index| self.table.columns[index].name == column.name);
+            self.define_later(Wanted { nullable: added.nullable && !is_key, ..column.clone() });
         }
         Ok(())
     }
@@ -97,8 +108,14 @@ impl Evolution<'_> {
         let Some(was) = was else {
             // The user has added it ahead of time, or we did before a crash.
             let is_new = !self.record.columns.is_empty();
-            let fill = |value| format!("UPDATE {table} SET {}{name} = {value} WHERE {name} IS NULL", self.keep_times());
-            mends.extend(column.backfill.as_ref().filter(|_| is_new && has.nullable).map(fill));
+            if let Some((source, old)) = self.backfilled(column).filter(|_| is_new && has.nullable) {
+                let mut fill = format!("UPDATE {table} SET {}{name} = ", self.keep_times());
+                Slot::new(has.clone(), source, true).literal(Cell::Value(old), &mut fill).map_err(|error| {
+                    Error::fatal(format!("cannot fill the new column in older rows: {}", error.cause()))
+                        .with_remedy("change the target's column so that it holds the value, as a longtext does")
+                })?;
+                mends.push(format!("{fill} WHERE {name} IS NULL"));
+            }
             if is_new && self.is_made() && column.is(has) {
                 self.define_later(target);
             }
@@ -147,8 +164,10 @@ impl Evolution<'_> {
         mends: &mut Vec<String>,
     ) -> Result<bool> {
         let (table, name) = (ident(self.name), ident(&has.name));
-        if !self.tables.finds(self.name, &format!("WHERE {name} IS NOT NULL LIMIT 1"), self.session).await?
-            && was.source == Type::Text
+        // Only a text that becomes JSON can have had values, and some may be yet to be written.
+        if was.source == Type::Text
+            && target.source != Type::Json
+            && !self.tables.finds(self.name, &format!("WHERE {name} IS NOT NULL LIMIT 1"), self.session).await?
         {
             if !target.is(has) {
                 self.modify(target).await?;
@@ -226,25 +245,6 @@ impl Evolution<'_> {
         Ok(())
     }
 
-    async fn change_key(&mut self, wanted: &[Wanted], key: &[String]) -> Result<()> {
-        let primary = self.existing.indexes.iter().find(|index| index.name == "PRIMARY");
-        let has: Vec<_> =
-            primary.iter().flat_map(|index| &index.parts).filter_map(|part| part.column.clone()).collect();
-        if has == key {
-            return Ok(());
-        }
-        let numbered =
-            self.existing.columns.iter().find(|field| field.auto_increment && has.first() == Some(&field.name));
-        let mut actions = Vec::from_iter(primary.map(|_| "DROP PRIMARY KEY".to_owned()));
-        actions.extend(indexes::primary(self.table, wanted).map(|primary| format!("ADD {primary}")));
-        actions.extend(numbered.map(|field| format!("ADD INDEX ({})", ident(&field.name))));
-        let statement = alter(self.name, actions.join(", "));
-        self.run(&statement).await.map_err(|error| match error.is_transient() {
-            true => error,
-            false => refusal(&format!("the table's key changed in the source: {}", error.cause()), &[statement]),
-        })
-    }
-
     /// Defines a column anew, and without its default if the server refuses that.
     async fn modify(&mut self, column: &Wanted) -> Result<()> {
         let name = self.name;
@@ -258,6 +258,12 @@ impl Evolution<'_> {
         }
     }
 
+    /// The source's column, if the rows that are older than it have a value in it, and that value.
+    fn backfilled(&self, column: &Wanted) -> Option<(&Column, &str)> {
+        let source = self.table.columns.iter().find(|source| source.name == column.name)?;
+        Some((source, source.backfill.as_deref()?))
+    }
+
     fn define_later(&mut self, column: Wanted) {
         self.record.due_columns.insert(column.name.clone(), column.definition());
     }
@@ -268,7 +274,7 @@ impl Evolution<'_> {
         timed.map(|field| format!("{0} = {0}, ", ident(&field.name))).collect()
     }
 
-    async fn run(&mut self, statement: &str) -> Result<()> {
+    pub(super) async fn run(&mut self, statement: &str) -> Result<()> {
         self.session.make_way(self.name).await?;
         self.tables.run(statement).await?;
         let gone = || Error::transient("the table was dropped while it was altered");

@@ -3,8 +3,8 @@
 //! DDL commits whatever its session has written, so it runs on a connection of its own, and cannot be undone. After a
 //! crash a table is therefore ahead of its checkpoint. Each step looks at what the table has and does only what is
 //! lacking, and rows of an older definition still fit: columns are added with the older rows' value as their default,
-//! types only widen, and renamed and dropped columns are remembered. Indexes and new defaults, which older rows might
-//! not suit, wait until after the commit.
+//! types only widen, and renamed and dropped columns are remembered. Keys, indexes and new defaults, which older rows
+//! might not suit, wait until after the commit.
 //!
 //! DDL also waits for every transaction that has used the table. The writer commits first if it stands between two
 //! source transactions. Otherwise it [undoes](Session::make_way) its rows, and the pipeline replays them.
@@ -13,6 +13,7 @@ mod columns;
 mod complete;
 mod evolve;
 mod indexes;
+mod key;
 mod record;
 
 use std::collections::{BTreeSet, HashMap};
@@ -102,15 +103,20 @@ impl Tables {
     }
 
     /// Makes the table, or alters it to take this definition. Returns the statements that mend its rows, which are to
-    /// run before the first row of this definition.
-    pub(super) async fn prepare(&mut self, table: &Arc<Table>, session: &mut Session) -> Result<Vec<String>> {
+    /// run before the first row of this definition. It `follows_rows` if some of an older one are yet to be written.
+    pub(super) async fn prepare(
+        &mut self,
+        table: &Arc<Table>,
+        follows_rows: bool,
+        session: &mut Session,
+    ) -> Result<Vec<String>> {
         self.server.refuse_source(&self.pipeline, &table.name)?;
-        let mends = self.reconcile(table, session).await.map_err(|error| error.in_table(&table.name))?;
+        let mends = self.reconcile(table, follows_rows, session).await.map_err(|error| error.in_table(&table.name))?;
         self.current.insert(table.name.clone(), table.clone());
         Ok(mends)
     }
 
-    async fn reconcile(&mut self, table: &Table, session: &mut Session) -> Result<Vec<String>> {
+    async fn reconcile(&mut self, table: &Table, follows_rows: bool, session: &mut Session) -> Result<Vec<String>> {
         let (name, mut mends) = (self.server.place(&table.name).into_owned(), Vec::new());
         let recorded = self.records.get(&name).cloned();
         if let Some(other) = recorded.as_ref().filter(|record| record.source != table.name) {
@@ -162,7 +168,7 @@ impl Tables {
                 record.loaded |= recorded.is_none() && !self.has_rows(&name, session, 0).await?;
                 let evolution =
                     evolve::Evolution { tables: self, session, table, name: &name, existing, record: &mut record };
-                mends = evolution.follow(&mut wanted, &key).await?;
+                mends = evolution.follow(&mut wanted, &key, follows_rows).await?;
             }
         }
         (record.columns, record.key) = (wanted, key);
@@ -219,6 +225,9 @@ impl Tables {
                 None if record.ready => {}
                 None => tracing::warn!("{name} is left without the index {index}, as MySQL has none like it"),
             }
+        }
+        if record.lacks_key {
+            record.due_key = indexes::primary(table, &record.columns);
         }
         self.keep(&name, Record { ready: true, ..record });
         Ok(())
@@ -299,17 +308,26 @@ impl Tables {
         for (name, mut record) in due.map(|(name, record)| (name.clone(), record.clone())).collect::<Vec<_>>() {
             let (columns, mut indexes) =
                 (std::mem::take(&mut record.due_columns), std::mem::take(&mut record.due_indexes));
+            let key = record.due_key.take();
             if let Some(existing) = self.describe(&name).await? {
                 for (column, definition) in columns {
-                    if let Err(error) = self.attempt(&alter(&name, format!("MODIFY {definition}"))).await? {
-                        tracing::warn!("column {column} of {name} is left without its default: {}", error.cause());
-                    }
+                    self.redefine(&name, &column, &definition).await?;
+                }
+                if let Some(key) = key {
+                    record.lacks_key = !self.add_key(&name, &existing, &key, &record.columns).await?;
                 }
                 indexes.retain(|index, _| !existing.indexes.iter().any(|has| has.name.eq_ignore_ascii_case(index)));
                 self.add_indexes(&name, indexes).await?;
             }
             self.run(&record::save(self.pipeline.name(), &name, Some(&record))).await?;
             self.records.insert(name, record);
+        }
+        Ok(())
+    }
+
+    async fn redefine(&mut self, name: &str, column: &str, definition: &str) -> Result<()> {
+        if let Err(error) = self.attempt(&alter(name, format!("MODIFY {definition}"))).await? {
+            tracing::warn!("column {column} of {name} is left without its default: {}", error.cause());
         }
         Ok(())
     }
@@ -348,8 +366,9 @@ impl Tables {
     }
 
     async fn finds(&mut self, name: &str, clauses: &str, session: &mut Session) -> Result<bool> {
-        // Even a read would put the open transaction in the way.
-        let conn = if session.is_in_the_way(name) { session.conn().await? } else { &mut self.conn };
+        // Even a read would put the open transaction in the way. A commit that is under way has to land first.
+        let (is_in_the_way, for_rows) = (session.is_in_the_way(name), session.conn().await?);
+        let conn = if is_in_the_way { for_rows } else { &mut self.conn };
         let found = conn.query_first::<u8, _>(format!("SELECT 1 FROM {} {clauses}", ident(name))).await;
         Ok(found.doing("looking for rows")?.is_some())
     }
@@ -407,7 +426,7 @@ impl Tables {
 
 impl Record {
     fn has_due(&self) -> bool {
-        !self.due_indexes.is_empty() || !self.due_columns.is_empty()
+        !self.due_indexes.is_empty() || !self.due_columns.is_empty() || self.due_key.is_some()
     }
 }
 

@@ -46,6 +46,10 @@ pub(super) struct Record {
     pub(super) due_indexes: BTreeMap<String, String>,
     /// Likewise, columns to define anew for their defaults.
     pub(super) due_columns: BTreeMap<String, String>,
+    /// Likewise, its primary key.
+    pub(super) due_key: Option<String>,
+    /// Whether its key has changed, and the new one is not yet built.
+    pub(super) lacks_key: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
