@@ -96,6 +96,7 @@ impl Feed {
         if rows > 0 {
             self.leave_start();
         }
+        spread(rows as usize);
         Ok(())
     }
 
@@ -210,4 +211,15 @@ fn ended() -> Error {
 
 pub(super) fn count_rows(batch: &Batch) -> u64 {
     batch.entries.iter().filter(|entry| entry.op.is_record()).count() as u64
+}
+
+/// Lets another thread run the task that this one has just woken, ahead of long work on some `rows`.
+///
+/// Tokio keeps the last woken task for the waker's own thread, so a source and a target that both have work would take
+/// turns on one core. A spawned task takes that place instead.
+pub(super) fn spread(rows: usize) {
+    const WORTH_A_THREAD: usize = 200;
+    if rows >= WORTH_A_THREAD {
+        tokio::spawn(async {});
+    }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, sleep_until};
 
-use super::feed::{Feed, Item, Request, count_rows};
+use super::feed::{Feed, Item, Request, count_rows, spread};
 use super::outlet::Outlet;
 use super::state::StateFile;
 use crate::{Batch, Checkpoint, Durable, Lane, Result, Target};
@@ -144,6 +144,7 @@ impl Writer<'_> {
         let screened = letters.map_or(Ok(None), |letters| letters.screen(self.name, rest, held, memory))?;
         let admitted = screened.as_ref().unwrap_or(rest);
         if !admitted.is_empty() {
+            spread(admitted.len());
             self.target.write(admitted).await?;
         }
         self.rows += count_rows(rest);

@@ -6,6 +6,7 @@
 use std::borrow::Cow;
 
 use mightyetl_core::{Cell, Column, Error, JsonRows, Result, Type};
+use mysql_async::Value as Parameter;
 
 use crate::mysql::catalog::{Field, Kind};
 use crate::mysql::sql::ident;
@@ -44,6 +45,10 @@ impl Slot {
         matches!(self.field.kind, Char(_) | VarChar(_) | Text | JsonText | Enum(_) | Set(_))
     }
 
+    fn is_integer(&self) -> bool {
+        matches!(self.field.kind, Kind::TinyInt | Kind::SmallInt | Kind::MediumInt | Kind::Int | Kind::BigInt)
+    }
+
     fn takes_hex(&self) -> bool {
         match self.field.kind {
             Kind::Binary(16) if self.source.ty == Type::Uuid => true,
@@ -71,7 +76,7 @@ impl Slot {
         self.is_loose() && !collation.is_some_and(|it| it.ends_with("_ci") || Some(it) == self.field.collation.as_ref())
     }
 
-    /// How LOAD DATA makes the value of what it has read into `variable`, unless it can read it into the column.
+    /// The value for a field or parameter that is in `variable`, unless the column takes that as it is.
     pub(super) fn conversion(&self, variable: &str) -> Option<String> {
         match self.field.kind {
             Kind::Bit(_) => Some(format!("CAST({variable} AS UNSIGNED)")),
@@ -98,6 +103,20 @@ impl Slot {
             }
         }
         Ok(())
+    }
+
+    /// A cell as a parameter. All those of a column must have one type, so an integer that is spelt oddly has none.
+    #[inline]
+    pub(super) fn parameter(&self, cell: Cell<'_>) -> Result<Option<Parameter>> {
+        Ok(Some(match self.value(cell)? {
+            None => Parameter::NULL,
+            Some(Value::Bits(bits)) => Parameter::UInt(bits),
+            Some(Value::Exact(text)) if !self.is_integer() => text.into(),
+            Some(Value::Exact(text)) if self.field.unsigned => return Ok(text.parse().map(Parameter::UInt).ok()),
+            Some(Value::Exact(text)) => return Ok(text.parse().map(Parameter::Int).ok()),
+            Some(_) if self.is_integer() => return Ok(None),
+            Some(Value::Float(text) | Value::Hex(text) | Value::Text(text)) => text.as_ref().into(),
+        }))
     }
 
     /// Appends an SQL literal.
@@ -177,7 +196,7 @@ impl Slot {
     fn checked<'t>(&self, text: &'t str) -> Result<Value<'t>, &'static str> {
         let verbatim = |fits: bool, cause| if fits { Ok(Value::Text(text.into())) } else { Err(cause) };
         match &self.field.kind {
-            Kind::TinyInt | Kind::SmallInt | Kind::MediumInt | Kind::Int | Kind::BigInt => exact(truth(text), 0),
+            _ if self.is_integer() => exact(truth(text), 0),
             &Kind::Decimal { scale, .. } => exact(truth(text), scale.into()),
             Kind::Float | Kind::Double => self.float(text),
             Kind::Bit(_) => match self.source.ty {

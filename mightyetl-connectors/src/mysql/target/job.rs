@@ -6,8 +6,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::stream::{self, StreamExt};
 use mightyetl_core::{Context, Error, Result, TableName};
-use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Value};
 
 use super::plan::Plan;
 use crate::mysql::error::{Doing, classify, refusal};
@@ -18,6 +18,8 @@ const PACKET_BYTES: usize = 128 << 10;
 pub(super) enum Job {
     /// LOAD DATA LOCAL turns errors into warnings, and skips the rows whose keys are taken.
     Load { plan: Arc<Plan>, sql: String, data: Bytes, rows: u64 },
+    /// One MariaDB statement with the parameters of many rows.
+    Bulk { plan: Arc<Plan>, sql: String, rows: Vec<Vec<Value>> },
     /// Statements with semicolons between them.
     Script { sql: String, steps: Vec<Step> },
 }
@@ -58,6 +60,9 @@ pub(super) async fn run(conn: &mut Conn, jobs: Vec<Job>) -> Result<Missing> {
             Job::Load { plan, sql, data, rows } => {
                 load(conn, sql, data, rows).await.map_err(|error| error.in_table(&plan.table.name))?;
             }
+            Job::Bulk { plan, sql, rows } => {
+                bulk(conn, sql, rows).await.map_err(|error| error.in_table(&plan.table.name))?;
+            }
             Job::Script { sql, steps } => script(conn, sql, &steps, &mut missing).await?,
         }
     }
@@ -69,6 +74,17 @@ async fn load(conn: &mut Conn, sql: String, data: Bytes, rows: u64) -> Result<()
     let packets = starts.map(move |start| Ok(data.slice(start..data.len().min(start + PACKET_BYTES))));
     conn.set_infile_handler(async move { Ok(stream::iter(packets).boxed()) });
     conn.query_drop(sql).await.map_err(classify)?;
+    took(conn, rows).await
+}
+
+async fn bulk(conn: &mut Conn, sql: String, rows: Vec<Vec<Value>>) -> Result<()> {
+    let count = rows.len() as u64;
+    conn.exec_batch(sql, rows).await.map_err(classify)?;
+    took(conn, count).await
+}
+
+/// Fails unless the last statement has stored this many rows unchanged.
+async fn took(conn: &mut Conn, rows: u64) -> Result<()> {
     match (conn.affected_rows(), conn.get_warnings()) {
         (loaded, 0) if loaded == rows => Ok(()),
         (loaded, 0) => Err(Error::record(format!("the server took {loaded} of {rows} rows"))),

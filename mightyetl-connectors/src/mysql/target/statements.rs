@@ -208,12 +208,45 @@ impl Applier<'_> {
         for run in rows.chunk_by(is_alike) {
             let is_given = |&index: &usize| !(defaulted.contains(&index) && lacks(&run[0], index));
             let given: Vec<_> = plan.written.iter().copied().filter(is_given).collect();
-            match self.server.loads && run.len() >= FEWEST_TO_LOAD && !given.is_empty() && !has_zero(&run[0]) {
+            let are_many = run.len() >= FEWEST_TO_LOAD && !given.is_empty();
+            // Some releases mishandle triggers in a bulk statement.
+            if are_many && self.server.of.is_mariadb() && !plan.triggered && self.bulk(&given, run)? {
+                continue;
+            }
+            match are_many && self.server.loads && !has_zero(&run[0]) {
                 true => self.load(&given, run)?,
                 false => self.values(&given, run, false)?,
             }
         }
         Ok(())
+    }
+
+    /// It saves MariaDB a third of the work of LOAD DATA. Returns `false`, with nothing done, if a row is unfit for it.
+    fn bulk(&mut self, given: &[usize], rows: &[Cells<'_>]) -> Result<bool> {
+        let (plan, room) = (self.plan, (4 * JOB_BYTES).min(self.server.packet / 2) as u64);
+        let (mut packets, mut filled) = (Vec::new(), room);
+        for row in rows {
+            let mut values = Vec::with_capacity(given.len());
+            for &index in given {
+                let Some(value) = plan.columns[index].parameter(self.new_cell(row, index)?)? else { return Ok(false) };
+                values.push(value);
+            }
+            let size: u64 = values.iter().map(|value| value.bin_len() + 3).sum();
+            if size > room {
+                return Ok(false);
+            }
+            filled += size;
+            if filled > room {
+                packets.push(Vec::new());
+                filled = size;
+            }
+            packets.last_mut().expect("the first row starts one").push(values);
+        }
+        let places = given.iter().map(|&index| plan.columns[index].conversion("?").unwrap_or_else(|| "?".into()));
+        let sql =
+            format!("INSERT INTO {} ({}) VALUES ({})", plan.sql, self.names(given), Vec::from_iter(places).join(", "));
+        self.jobs.extend(packets.into_iter().map(|rows| Job::Bulk { plan: plan.clone(), sql: sql.clone(), rows }));
+        Ok(true)
     }
 
     fn load(&mut self, given: &[usize], rows: &[Cells<'_>]) -> Result<()> {

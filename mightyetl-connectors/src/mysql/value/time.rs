@@ -46,7 +46,10 @@ pub(super) fn exists(year: u16, month: u8, day: u8) -> bool {
 #[inline]
 fn pair(number: u32, out: &mut String) {
     match number {
-        ..100 => out.extend([number / 10, number % 10].map(|digit| char::from(b'0' + digit as u8))),
+        ..100 => {
+            out.push(char::from(b'0' + (number / 10) as u8));
+            out.push(char::from(b'0' + (number % 10) as u8));
+        }
         _ => out.push_str(itoa::Buffer::new().format(number)),
     }
 }
