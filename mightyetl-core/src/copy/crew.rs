@@ -1,7 +1,7 @@
 //! Shares the ranges out among the readers, and [with other instances](super::sharing).
 //!
 //! One reader is often faster than the targets. More would only load the source, compete with the targets for a shared
-//! machine, and mix up the order of the rows. So by default the others take a range only when the queue runs low.
+//! machine, and mix up the order of the rows. So by default the others take a range only while nobody waits.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -32,6 +32,8 @@ struct Board<Q> {
     /// The ranges that are not finished, and that no reader of this instance has.
     waiting: VecDeque<Range<Q>>,
     claimed: Vec<Lane>,
+    /// One that is claimed for whichever reader is free first.
+    next: Option<Range<Q>>,
     /// When a range was last seen to move elsewhere.
     moved: Instant,
 }
@@ -50,7 +52,7 @@ pub(super) async fn read<R: Reader>(
     if readers.is_empty() && !ranges.is_empty() {
         return Err(Error::fatal("the source gave its copy no reader"));
     }
-    let board = Mutex::new(Board { waiting: ranges.into(), claimed: Vec::new(), moved: Instant::now() });
+    let board = Mutex::new(Board { waiting: ranges.into(), claimed: Vec::new(), next: None, moved: Instant::now() });
     let work = Arc::new(Work { board, all_taken: watch::Sender::new(false), is_shared, out: out.clone() });
     let mut workers = JoinSet::new();
     for (place, reader) in (0..).zip(readers) {
@@ -80,40 +82,55 @@ impl<Q: Send + Sync + 'static> Work<Q> {
         stays: bool,
     ) -> Result<()> {
         let (mut all_taken, mut needed) = (self.all_taken.subscribe(), false);
-        let mut idle_since = Instant::now();
+        let (mut idle_since, mut waits) = (Instant::now(), self.out.waits());
+        let mut has_kept_up = || std::mem::replace(&mut waits, self.out.waits()) == waits;
         loop {
             if let Some(rest) = rest {
                 while !needed && timeout(rest, all_taken.wait_for(|&taken| taken)).await.is_err() {
-                    needed = self.out.runs_low();
+                    needed = has_kept_up();
                 }
             }
             match self.take().await? {
                 Some(range) => {
-                    range.read(&mut reader, &self.out).await?;
+                    tokio::try_join!(range.read(&mut reader, &self.out), self.claim_ahead())?;
                     idle_since = Instant::now();
                 }
                 None if stays && self.wait_for_partners(idle_since).await => {}
                 None => break,
             }
-            needed = self.out.runs_low();
+            needed = has_kept_up();
         }
         reader.close().await;
         Ok(())
     }
 
     async fn take(&self) -> Result<Option<Range<Q>>> {
-        let (board, mut taken) = (&mut *self.board.lock().await, None);
-        for _ in 0..board.waiting.len() {
-            let range = board.waiting.pop_front().expect("they were counted");
-            taken = if self.is_shared && range.table.ordered { self.claim(range, board).await? } else { Some(range) };
-            if taken.is_some() {
-                break;
-            }
-        }
+        let board = &mut *self.board.lock().await;
+        self.find_next(board).await?;
+        let taken = board.next.take();
         if taken.is_none() || board.waiting.is_empty() {
             self.all_taken.send_replace(true);
         }
         Ok(taken)
+    }
+
+    /// A claim waits for all that the target has in flight, and the reader should not. A partner may want the last.
+    async fn claim_ahead(&self) -> Result<()> {
+        let Ok(mut board) = self.board.try_lock() else { return Ok(()) };
+        let is_alone = !self.out.context().is_partner() && !self.out.has_company();
+        if is_alone && board.waiting.len() > 1 { self.find_next(&mut board).await } else { Ok(()) }
+    }
+
+    async fn find_next(&self, board: &mut Board<Q>) -> Result<()> {
+        for _ in 0..board.waiting.len() {
+            if board.next.is_some() {
+                break;
+            }
+            let range = board.waiting.pop_front().expect("they were counted");
+            board.next =
+                if self.is_shared && range.table.ordered { self.claim(range, board).await? } else { Some(range) };
+        }
+        Ok(())
     }
 
     /// Returns the range, from where it now stands, if it is this instance's to read.

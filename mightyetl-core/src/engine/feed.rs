@@ -1,6 +1,6 @@
 //! The source's end of the queues to the targets.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use futures_util::future::BoxFuture;
@@ -55,6 +55,7 @@ pub struct Feed {
     pub(super) context: Context,
     pub(super) transforms: Arc<[Arc<dyn Transform>]>,
     pub(super) room: Arc<Semaphore>,
+    pub(super) waits: Arc<AtomicU64>,
     pub(super) queues: Arc<Mutex<Queues>>,
     pub(super) barriers: watch::Sender<Barriers>,
     pub(super) durable: watch::Sender<Resume>,
@@ -82,6 +83,7 @@ impl Feed {
         let (passed, traced) =
             (steps::pass(batch, held, &self.transforms, &self.context).await?, self.context.keeps_letters());
         let share = passed.size(traced).min(self.context.limits.queue_bytes as usize);
+        self.waits.fetch_add(u64::from(self.room.available_permits() < share), Ordering::Relaxed);
         let permit = self.room.clone().acquire_many_owned(share as u32).await.map_err(|_| ended())?;
         self.counts.read(&passed, held, last, &self.context);
         self.enqueue(|queues| {
@@ -100,9 +102,9 @@ impl Feed {
         Ok(())
     }
 
-    /// Whether the queue is nearly empty, so that the targets could take batches faster than they come.
-    pub fn runs_low(&self) -> bool {
-        self.room.available_permits() >= self.context.limits.queue_bytes as usize / 4 * 3
+    /// How many batches have had to wait for room. While that stays the same, the targets could take more.
+    pub(crate) fn waits(&self) -> u64 {
+        self.waits.load(Ordering::Relaxed)
     }
 
     /// Waits until everything sent so far is durable in every target. Not to be called in mid-transaction.

@@ -266,6 +266,7 @@ impl Engine {
             context: self.context.clone(),
             transforms: self.transforms.clone(),
             room: Arc::new(Semaphore::new(self.context.limits.queue_bytes as usize)),
+            waits: Arc::default(),
             queues: Arc::new(Queues { senders, barriers: 0, batches, records: 0 }.into()),
             from: from.clone().into(),
             counts: self.counts.clone(),

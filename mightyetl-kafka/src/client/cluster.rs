@@ -1,11 +1,14 @@
 //! Finds, creates and deletes topics. Every call blocks.
 
+use std::cell::Cell;
 use std::collections::HashMap;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use futures_executor::block_on;
 use mightyetl_core::{Error, Result};
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
 use rdkafka::producer::{BaseProducer, Producer};
@@ -59,6 +62,16 @@ pub(crate) struct Cluster {
     admin: AdminClient<Observer>,
     /// librdkafka's in-process broker leaves admin requests unanswered, and creates any topic that is asked about.
     is_mock: bool,
+    closing: Cell<Option<Closing>>,
+}
+
+/// A thread that closes a client. It is waited for, as the process must not exit under it.
+struct Closing(Option<JoinHandle<()>>);
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        _ = self.0.take().map(JoinHandle::join);
+    }
 }
 
 impl Cluster {
@@ -81,7 +94,12 @@ impl Cluster {
             patience = Duration::from_millis(500);
         };
         let is_mock = id.is_some_and(|id| id.starts_with("mockCluster"));
-        Ok(Self { probe, admin: connection.client(&[], &[])?, is_mock })
+        Ok(Self { probe, admin: connection.client(&[], &[])?, is_mock, closing: Cell::default() })
+    }
+
+    /// Closes a consumer in the background, as that takes it 100 ms.
+    pub(crate) fn close_later(&self, consumer: BaseConsumer<Observer>) {
+        self.closing.set(Some(Closing(std::thread::Builder::new().spawn(|| drop(consumer)).ok())));
     }
 
     /// Looks topics up without creating them. A missing one that could not be created beside another is an error.

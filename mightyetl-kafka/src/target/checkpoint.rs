@@ -202,13 +202,15 @@ pub(super) fn read_records(
     loop {
         match consumer.poll(PATIENCE) {
             Some(Ok(record)) => take(record.key().unwrap_or_default(), record.payload().unwrap_or_default())?,
-            Some(Err(KafkaError::PartitionEOF(_))) => return Ok(()),
+            Some(Err(KafkaError::PartitionEOF(_))) => break,
             // librdkafka insists on a group, though this reader never joins it.
             Some(Err(KafkaError::MessageConsumption(Code::GroupAuthorizationFailed))) => {}
             Some(Err(error)) => return Err(failed(error)),
             None => return Err(consumer.context().transient(&format!("{doing}: timed out"))),
         }
     }
+    cluster.close_later(consumer);
+    Ok(())
 }
 
 #[cfg(test)]

@@ -75,11 +75,16 @@ impl Server {
 
 /// Makes commits durable, and keeps triggers and foreign keys from acting a second time if the role may.
 pub(super) async fn configure(client: &Client) -> Result<()> {
-    let durable = "SELECT set_config('synchronous_commit', 'on', false)
+    // Unless someone has chosen the memory for building an index, it is a quarter of the buffers, in kB.
+    let settings = "SELECT set_config('synchronous_commit', 'on', false)
             WHERE current_setting('synchronous_commit') = 'off';
         SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ('transaction_timeout', 'idle_session_timeout');
+        SELECT set_config(memory.name, least(buffers.setting::int8 * 2, 1 << 20)::text, false)
+            FROM pg_settings memory, pg_settings buffers
+            WHERE memory.name = 'maintenance_work_mem' AND memory.source = 'default'
+                AND buffers.name = 'shared_buffers' AND buffers.setting::int8 * 2 > memory.setting::int8;
         SET default_transaction_isolation = 'read committed'";
-    client.batch_execute(durable).await.map_err(from_sql)?;
+    client.batch_execute(settings).await.map_err(from_sql)?;
     match client.batch_execute("SET session_replication_role = replica").await {
         Err(error) if error.code() != Some(&SqlState::INSUFFICIENT_PRIVILEGE) => Err(from_sql(error)),
         _ => Ok(()),

@@ -60,6 +60,13 @@ impl GtidSet {
     }
 
     fn add_run(&mut self, source: u128, tag: &str, first: u64, last: u64) {
+        // Nearly every transaction only lengthens the last run of an untagged source.
+        let untagged = self.runs.iter_mut().find(|(key, _)| key.0 == source && key.1.is_empty() && tag.is_empty());
+        if let Some(run) =
+            untagged.and_then(|(_, runs)| runs.last_mut()).filter(|run| run.1.checked_add(1) == Some(first))
+        {
+            return run.1 = last;
+        }
         let runs = self.runs.entry((source, tag.into())).or_default();
         let from = runs.partition_point(|run| run.1.saturating_add(1) < first);
         let to = runs.partition_point(|run| run.0 <= last.saturating_add(1));

@@ -223,7 +223,7 @@ impl Applier<'_> {
 
     /// It saves MariaDB a third of the work of LOAD DATA. Returns `false`, with nothing done, if a row is unfit for it.
     fn bulk(&mut self, given: &[usize], rows: &[Cells<'_>]) -> Result<bool> {
-        let (plan, room) = (self.plan, (4 * JOB_BYTES).min(self.server.packet / 2) as u64);
+        let (plan, room) = (self.plan, JOB_BYTES.min(self.server.packet / 2) as u64);
         let (mut packets, mut filled) = (Vec::new(), room);
         for row in rows {
             let mut values = Vec::with_capacity(given.len());

@@ -11,6 +11,9 @@ use mightyetl_test_servers::{Flavour, MySql};
 use super::*;
 use crate::support::on_both;
 
+/// Enough rows to be inserted in bulk.
+const MANY: usize = 200;
+
 #[tokio::test(flavor = "multi_thread")]
 async fn it_is_exactly_once() {
     on_both(async |db| {
@@ -111,7 +114,7 @@ async fn changes_that_overlap_a_copy_converge() {
     }
 }
 
-/// Enough rows for LOAD DATA, of which five are refused, each for another reason.
+/// Enough rows for a bulk load, of which five are refused, each for another reason.
 fn load() -> Batch {
     let row = |id| match id {
         100 => "100,secret,b".into(),
@@ -126,7 +129,7 @@ fn load() -> Batch {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_refused_row_is_named_or_kept_with_and_without_local_infile() {
-    // MySQL has local_infile off and MariaDB has it on, so one more server tries MySQL's LOAD DATA.
+    // MySQL has local_infile off, so one more server tries its LOAD DATA.
     let loading = MySql::builder(Flavour::MySql).option("local_infile", "ON").start();
     for server in [MySql::shared(Flavour::MySql), MySql::shared(Flavour::MariaDb), &loading] {
         let (db, folder) = (server.database(), tempfile::tempdir().unwrap());
@@ -177,12 +180,44 @@ async fn a_value_that_a_column_would_change_is_refused() {
         for (index, (column, ty, bad, good, _)) in cases.iter().enumerate() {
             db.execute(&format!("CREATE TABLE t{index} (v {column})"));
             let table = Arc::new(Table::new(TableName::new("s", format!("t{index}")), [Column::new("v", ty.clone())]));
-            extend(&mut log, &table, 2 * index as u64 + 1, &[(Op::Insert, bad), (Op::Insert, good)]);
+            let values = [bad].into_iter().chain([good; MANY]);
+            extend(&mut log, &table, 1000 * index as u64 + 1, &Vec::from_iter(values.map(|it| (Op::Insert, it))));
         }
         let letters = DeadLetters::new(LetterFile::new(folder.path().join("letters.jsonl")));
         run(script(&[log], MySqlTarget::new(db.url())).dead_letters(letters)).await.unwrap();
         for (index, (column, .., stored)) in cases.iter().enumerate() {
-            assert_eq!(rows(&db, &format!("SELECT v FROM t{index}")), [*stored], "{column}");
+            assert_eq!(rows(&db, &format!("SELECT v FROM t{index}")), [*stored; MANY], "{column}");
+        }
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rows_in_bulk_keep_their_values_whatever_comes_first() {
+    let columns = [("a?", Type::Text), (":b", Type::Decimal(None)), ("c", Type::Bytes), ("d", Type::Int64)];
+    let table = table_of(columns.map(|(name, ty)| Column::new(name, ty)));
+    let (most, large) = (u64::MAX, "é".repeat(2 << 20));
+    let parts = [
+        ["null,null,null,null".to_owned(), "null,null,null,null".into(), "null,null,null,null".into()],
+        ["null,null,null,null".into(), format!("😀'\\\t\0,{most},\\x00ff,-1"), format!("😀'\\\t\0,{most},00FF,-1")],
+        [",0,\\x,0".into(), "x,2.0,\\x,+7".into(), "x,2,,7".into()],
+        [",0,\\x,0".into(), format!("{large},0,\\x,0"), format!("{large},0,,0")],
+    ];
+    on_both(async |db| {
+        db.execute("CREATE TABLE t (id int PRIMARY KEY, `a?` longtext, `:b` bigint unsigned, c blob, d bigint)");
+        let mut target = MySqlTarget::new(db.url());
+        target.open(&Context::new("by hand")).await.unwrap();
+        for ([others, last, stored], first) in parts.iter().zip((1..).step_by(MANY)) {
+            let end = first + MANY as u64 - 1;
+            let row = |id| (Op::Insert, format!("{id},{}", if id == end { last } else { others }));
+            target.write(&batch(&table, first, &Vec::from_iter((first..=end).map(row)))).await.unwrap();
+            target.commit(&Checkpoint::default()).await.unwrap().await.unwrap();
+            let query = format!("SELECT hex(`a?`), `:b`, hex(c), d FROM t WHERE id = {end}");
+            let (text, rest) = stored.split_once(',').unwrap();
+            let hex: String = text.bytes().map(|byte| format!("{byte:02X}")).collect();
+            assert!(rows(&db, &query) == [format!("{},{rest}", if text == "null" { text } else { &hex })], "{rest}");
+            assert_eq!(db.value("SELECT count(*) FROM t"), end.to_string());
+            db.execute("ALTER TABLE t FORCE");
         }
     })
     .await;
