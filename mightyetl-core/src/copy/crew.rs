@@ -1,7 +1,7 @@
 //! Shares the ranges out among the readers, and [with other instances](super::sharing).
 //!
 //! One reader is often faster than the targets. More would only load the source, compete with the targets for a shared
-//! machine, and mix up the order of the rows. So by default the others take a range only while nobody waits.
+//! machine, and mix up the order of the rows. So by default the others take a range only while no batch waits.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -82,8 +82,7 @@ impl<Q: Send + Sync + 'static> Work<Q> {
         stays: bool,
     ) -> Result<()> {
         let (mut all_taken, mut needed) = (self.all_taken.subscribe(), false);
-        let (mut idle_since, mut waits) = (Instant::now(), self.out.waits());
-        let mut has_kept_up = || std::mem::replace(&mut waits, self.out.waits()) == waits;
+        let (mut idle_since, mut has_kept_up) = (Instant::now(), self.out.watch_pace());
         loop {
             if let Some(rest) = rest {
                 while !needed && timeout(rest, all_taken.wait_for(|&taken| taken)).await.is_err() {

@@ -55,6 +55,7 @@ pub struct Feed {
     pub(super) context: Context,
     pub(super) transforms: Arc<[Arc<dyn Transform>]>,
     pub(super) room: Arc<Semaphore>,
+    /// How many batches have had to wait for room.
     pub(super) waits: Arc<AtomicU64>,
     pub(super) queues: Arc<Mutex<Queues>>,
     pub(super) barriers: watch::Sender<Barriers>,
@@ -102,9 +103,11 @@ impl Feed {
         Ok(())
     }
 
-    /// How many batches have had to wait for room. While that stays the same, the targets could take more.
-    pub(crate) fn waits(&self) -> u64 {
-        self.waits.load(Ordering::Relaxed)
+    /// Each call of the result says whether the targets could take more: no batch has waited for room since the last.
+    pub(crate) fn watch_pace(&self) -> impl FnMut() -> bool {
+        let waits = || self.waits.load(Ordering::Relaxed);
+        let mut seen = waits();
+        move || std::mem::replace(&mut seen, waits()) == seen && self.room.available_permits() > 0
     }
 
     /// Waits until everything sent so far is durable in every target. Not to be called in mid-transaction.

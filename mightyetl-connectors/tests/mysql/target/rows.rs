@@ -153,7 +153,7 @@ async fn a_refused_row_is_named_or_kept_with_and_without_local_infile() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_value_that_a_column_would_change_is_refused() {
-    let timestamp = Type::Timestamp { precision: 6 };
+    let (timestamp, padded) = (Type::Timestamp { precision: 6 }, format!("{:300}", "a"));
     let cases = [
         ("int", Type::Decimal(None), "1.5", "2.00", "2"),
         ("tinyint", Type::Int32, "128", "127", "127"),
@@ -171,6 +171,9 @@ async fn a_value_that_a_column_would_change_is_refused() {
         ("year", Type::Int16, "24", "0", "0000"),
         ("char(3)", Type::Text, "a ", " a", " a"),
         ("varchar(3)", Type::Text, "abc ", "ab ", "ab "),
+        ("tinytext", Type::Text, &padded, "a ", "a "),
+        ("date", Type::Text, "2024-02-30", "2024-02-29", "2024-02-29"),
+        ("int unsigned", Type::Int64, "-1", "4294967295", "4294967295"),
         ("enum('a','b')", Type::Text, "A", "b", "b"),
         ("json", Type::Json, "{", "[1.5]", "[1.5]"),
         ("binary(2)", Type::Bytes, "\\x61", "\\x6162", "ab"),
