@@ -103,10 +103,10 @@ impl Db {
         Gate { target: self, _holder: holder }
     }
 
-    /// How many sessions have committed rows.
-    fn writers(&self) -> usize {
+    /// The sessions that have committed rows.
+    fn writers(&self) -> Vec<Vec<Option<String>>> {
         let tables: Vec<_> = (0..TABLES).map(|number| format!("SELECT writer FROM t{number}")).collect();
-        self.number(&format!("SELECT count(DISTINCT writer) FROM ({}) writers", tables.join(" UNION ")))
+        self.query(&tables.join(" UNION "))
     }
 }
 
@@ -118,10 +118,10 @@ struct Gate<'a> {
 impl Gate<'_> {
     /// Starts an instance, and waits until it has committed rows.
     fn start(&self, job: &Job, words: &str) -> Running {
-        let (earlier, mut running) = (self.target.writers(), job.start(words));
+        let (earlier, mut running) = (self.target.writers().len(), job.start(words));
         eventually("the instance to commit rows", || {
             running.assert_alive();
-            self.target.writers() > earlier
+            self.target.writers().len() > earlier
         });
         running
     }
@@ -155,6 +155,7 @@ fn outlives_a_partner_and_the_leader(source: Db, target: Db) {
     assert!(third.stderr().contains("standby"), "{}", third.stderr());
     assert!(target.rows().len() < TABLES * ROWS);
 
+    let early = target.writers();
     partner.kill();
     let mut late = job.start("run --again");
     late.await_log("standby");
@@ -162,7 +163,11 @@ fn outlives_a_partner_and_the_leader(source: Db, target: Db) {
     gate.open();
     let ends = [third, late].map(|running| running.wait().expect_code(0));
     assert_eq!(target.rows(), source.rows());
-    assert!(target.writers() >= 4, "the rows of the killed instances were wiped: {ends:?}");
+    let writers = target.writers();
+    assert!(
+        early.iter().all(|writer| writers.contains(writer)),
+        "the rows of the killed instances were wiped: {ends:?}"
+    );
     assert!(job.run("run").expect_code(0).stderr.contains("already finished"));
 }
 
