@@ -16,7 +16,8 @@ use crate::producer::{Producer, Stop};
 /// How far encoding may run ahead of the thread, as it does during a commit.
 const BYTES_AHEAD: usize = 4 << 20;
 /// Transactions without a pause between them keep a broker's processor full, which delays records more than this does.
-/// The next commit waits for the reply to the last, so holding that back spaces them.
+/// The next commit waits for the reply to the last, so holding that back spaces them: by as long as the commit
+/// took, until they are this far apart.
 const TRANSACTION_SPACING: Duration = Duration::from_millis(6);
 
 enum Command<Load> {
@@ -160,7 +161,8 @@ impl<P: Producer> Clients<P> {
                         if last_commit.replace(started).is_some_and(|last| started - last < 4 * TRANSACTION_SPACING) {
                             failure.note(self.producer.expect_more())?;
                         }
-                        std::thread::sleep(TRANSACTION_SPACING.saturating_sub(started.elapsed()));
+                        let took = started.elapsed();
+                        std::thread::sleep(took.min(TRANSACTION_SPACING.saturating_sub(took)));
                     }
                     _ = reply.send(());
                 }
