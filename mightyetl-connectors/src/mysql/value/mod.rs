@@ -15,7 +15,6 @@ use std::sync::Arc;
 use mightyetl_core::value::Invalid;
 use mightyetl_core::{Cell, Draft, Error, Result, Table};
 use mysql_async::Value;
-use mysql_async::consts::{ColumnFlags, ColumnType};
 
 pub(super) use self::charset::Charset;
 use super::catalog::{Definition, Field, Kind};
@@ -225,8 +224,10 @@ pub(super) fn original(table: &Table, mut text: impl FnMut(usize, &mut String) -
 }
 
 /// What the server says about a column of a query's result.
+#[cfg(feature = "sql")]
 pub(crate) fn result_field(column: &mysql_async::Column) -> Field {
-    use ColumnType::*;
+    use mysql_async::consts::ColumnFlags;
+    use mysql_async::consts::ColumnType::*;
     let unsigned = column.flags().contains(ColumnFlags::UNSIGNED_FLAG);
     let charset = Charset::of_collation(column.character_set().into());
     let (length, digits) = (column.column_length(), column.decimals());
