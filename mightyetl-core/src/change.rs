@@ -245,6 +245,11 @@ impl<'a> Change<'a> {
         &self.batch.transactions[self.entry.transaction as usize]
     }
 
+    /// Whether a truncate is the pipeline's own, ahead of a copy, and not the source's.
+    pub fn starts_copy(&self) -> bool {
+        self.transaction().id.is_none()
+    }
+
     #[inline]
     fn row(self, nth: usize) -> Row<'a> {
         let table = self.table();

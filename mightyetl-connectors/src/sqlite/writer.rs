@@ -184,7 +184,7 @@ impl Writer {
         let adds =
             self.pipeline.catalog().finite && matches!(self.existing_rows, ExistingRows::Append | ExistingRows::Upsert);
         let has_rows = || self.db.prepare(&format!("SELECT 1 FROM {}", ident(&plan.name)))?.exists([]);
-        let is_shared = change.transaction().id.is_none() && (!record.loaded || adds && has_rows().map_err(failure)?);
+        let is_shared = change.starts_copy() && (!record.loaded || adds && has_rows().map_err(failure)?);
         match self.existing_rows {
             ExistingRows::Refuse if is_shared => Err(ExistingRows::refusal()),
             ExistingRows::Upsert if is_shared && !plan.key.is_empty() => Ok(()),

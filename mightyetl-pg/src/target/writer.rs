@@ -329,7 +329,7 @@ impl Writer {
     }
 
     async fn truncate(&mut self, changes: &[Change<'_>]) -> Result<()> {
-        let starts_copy = changes[0].transaction().id.is_none();
+        let starts_copy = changes[0].starts_copy();
         let mut plans = Vec::new();
         for change in changes {
             self.prepare(change.table()).await?;
@@ -390,7 +390,7 @@ fn has_rows(plan: &Plan) -> Error {
 fn is_alike(a: &Change<'_>, b: &Change<'_>) -> bool {
     a.op() == b.op()
         && match a.op() {
-            Op::Truncate => a.transaction().id.is_some() == b.transaction().id.is_some(),
+            Op::Truncate => a.starts_copy() == b.starts_copy(),
             _ => Arc::ptr_eq(a.table(), b.table()),
         }
 }

@@ -167,7 +167,7 @@ impl Writer {
             let (op, table) = (last.op(), last.table());
             next += run.len();
             let is_new = op != Op::Drop && is_of_table(op) && !self.tables.is_current(table);
-            if (is_new || op == Op::Drop || op == Op::Truncate && starts_copy(last))
+            if (is_new || op == Op::Drop || op == Op::Truncate && last.starts_copy())
                 && let Some(at) = reached.take()
                 && (self.session.has_writes() || at.epoch() != self.checkpoints.stored().epoch())
             {
@@ -302,7 +302,7 @@ impl Writer {
     }
 
     async fn truncate(&mut self, change: Change<'_>) -> Result<()> {
-        let (table, starts_copy) = (change.table(), starts_copy(change));
+        let (table, starts_copy) = (change.table(), change.starts_copy());
         let Some(plan) = self.plan(table).await? else { return Ok(()) };
         let name = self.server.place(&table.name).into_owned();
         // Nobody emptied the source's table, so this is no leave to remove someone else's rows.
@@ -356,11 +356,6 @@ fn of_some_record(error: Error) -> Error {
 
 fn is_of_table(op: Op) -> bool {
     op.is_row() || op.is_notice() || op == Op::Truncate
-}
-
-/// Whether a truncate is the pipeline's own, and not the source's.
-fn starts_copy(truncate: Change<'_>) -> bool {
-    truncate.transaction().id.is_none()
 }
 
 /// Whether two changes are rows that call for the same preparation.
