@@ -129,6 +129,26 @@ has_pgloader() {
 }
 install_pgloader() { from_packages pgloader pgloader pgloader; }
 
+has_openldap() {
+    found=$tools/openldap
+    [ -e "$found/.installed" ] && have ldapadd
+}
+# Installing slapd would set up a directory and a service, so it is only unpacked. conda-forge has no server.
+install_openldap() {
+    have apt-get || die "OpenLDAP's server comes from the package slapd of Debian or Ubuntu, which needs apt-get"
+    from_packages ldap-utils openldap openldap
+    local libraries
+    libraries=$(apt-cache depends slapd | sed -n 's/^ *Depends: \(lib.*\)/\1/p' | xargs)
+    from_packages "--no-upgrade $libraries" openldap openldap
+    rm -rf "$found"
+    mkdir -p "$found"
+    cd "$found"
+    quietly apt-get download slapd
+    dpkg-deb --extract slapd_*.deb .
+    rm slapd_*.deb
+    touch .installed
+}
+
 has_java() {
     use_conda java && export JAVA_HOME=$tools/java/lib/jvm
     have mvn && have javac && [ "$(javac -version 2>&1 | sed -n 's/^javac \([0-9]*\).*/\1/p')" -ge 17 ]
@@ -167,7 +187,7 @@ need() {
             ;;
         postgres) ensure has_postgres install_postgres ;;
         postgres-[1-9][0-9]) ensure has_postgres install_postgres "${1#postgres-}" ;;
-        mysql | mariadb | php | pgloader) ensure "has_$1" "install_$1" ;;
+        mysql | mariadb | openldap | php | pgloader) ensure "has_$1" "install_$1" ;;
         kafka) ensure has_jars install_jars kafka tests/servers/kafka ;;
         debezium) ensure has_jars install_jars debezium benches/debezium ;;
         spring-batch) ensure has_jars install_jars spring-batch benches/spring-batch ;;
