@@ -60,7 +60,7 @@ pub use json_rows::JsonRows;
 pub use lookup::{Found, Lookup, LookupOptions, LookupStep};
 pub use pipeline::{Outcome, Pipeline};
 pub use replica::Replica;
-pub use source::{Catalog, Source};
+pub use source::{Catalog, Group, Shard, Source};
 pub use status::{CopyProgress, LogStatus, Phase, Status};
 pub use stdout::Stdout;
 pub use steps::{Outbox, Part, Rules, Template};
