@@ -12,7 +12,7 @@ use tokio::sync::{Notify, watch};
 
 use crate::dead_letters::{Ledger, blame};
 use crate::descriptor::{duration, positive};
-use crate::{Batch, Catalog, Change, Error, Lane, Result, Sequel, Status, TableName, Transform};
+use crate::{Batch, Catalog, Change, Error, Lane, Result, Sequel, Shard, Status, TableName, Transform};
 
 /// The bounds on a pipeline's batches, memory and patience.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -75,6 +75,8 @@ impl Limits {
 #[derive(Clone, Debug)]
 pub struct Context {
     name: Arc<str>,
+    checkpoint_name: Arc<str>,
+    shard: Option<Shard>,
     pub(crate) limits: Limits,
     pub(crate) catalog: Arc<Catalog>,
     reshaped: Option<Arc<Catalog>>,
@@ -104,6 +106,8 @@ impl Context {
         let status = watch::Sender::new(Status::default());
         Self {
             name: name.into(),
+            checkpoint_name: name.into(),
+            shard: None,
             limits: Limits::default(),
             catalog: Arc::default(),
             reshaped: None,
@@ -126,6 +130,30 @@ impl Context {
     /// The pipeline's name, under which its ends keep whatever they store.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The name under which a target keeps its checkpoint and shuts out older writers: the pipeline's, or in a
+    /// [shard](Self::shard) `pipeline#index`.
+    pub fn checkpoint_name(&self) -> &str {
+        &self.checkpoint_name
+    }
+
+    /// The part of the source that this is for, if a [group](crate::Group) has divided it. Other shards write to the
+    /// same targets meanwhile.
+    pub fn shard(&self) -> Option<Shard> {
+        self.shard
+    }
+
+    /// The context of one shard of this pipeline, with a status of its own.
+    pub fn for_shard(&self, shard: Shard) -> Self {
+        Self {
+            checkpoint_name: format!("{}#{}", self.name, shard.index).into(),
+            shard: Some(shard),
+            status: watch::Sender::default(),
+            epoch: Arc::default(),
+            nudges: Arc::default(),
+            ..self.clone()
+        }
     }
 
     /// The pipeline's bounds.

@@ -1,9 +1,12 @@
 //! Where changes come from.
 
+mod group;
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
+pub use self::group::{Group, Shard};
 use crate::proof::SourceProof;
 use crate::{Context, Error, Feed, LogStatus, Result, Resume, Table};
 
@@ -46,6 +49,15 @@ pub trait Source: Send + Sync + 'static {
     /// Where the context [is a partner's](Context::is_partner), `open` does not wait, and `run` only loads the ledger
     /// and runs a [`Copier`](crate::copy::Copier).
     fn partner(&self) -> Option<Box<dyn Source>> {
+        None
+    }
+
+    /// A way for several instances to read it at once, each its own shards.
+    ///
+    /// It is used if every target, and the store of dead letters, has a [twin](crate::Target::twin). Otherwise, and for
+    /// a preview or a retry, this source itself is opened. The calls that take `&self` always come to this source, with
+    /// each target's checkpoints of all shards as one.
+    fn group(&self) -> Option<Box<dyn Group>> {
         None
     }
 

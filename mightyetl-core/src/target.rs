@@ -94,6 +94,18 @@ pub trait Target: Send + Sync + 'static {
         None
     }
 
+    /// An unopened target like this one, if several may write side by side, each the rows of one [shard](crate::Group).
+    ///
+    /// A twin keeps its checkpoint, and shuts out older writers, by [`Context::checkpoint_name`].
+    fn twin(&self) -> Option<Box<dyn Target>> {
+        None
+    }
+
+    /// Whether this batch should have a commit to itself, as when it changes tables that other shards write to.
+    fn isolates(&self, _batch: &Batch) -> bool {
+        false
+    }
+
     /// Lets go of its connections, and of whatever was not committed.
     async fn close(&mut self) {}
 

@@ -42,6 +42,12 @@ pub trait LetterStore: Send + Sync + 'static {
     /// Lets go of its locks and connections.
     async fn close(&mut self) {}
 
+    /// An unopened store like this one, if it keeps each [shard](crate::Group)'s letters apart by
+    /// [`Context::checkpoint_name`].
+    fn twin(&self) -> Option<Box<dyn LetterStore>> {
+        None
+    }
+
     /// Where a person finds the letters, without secrets.
     fn place(&self, pipeline: &Context) -> String;
 }
