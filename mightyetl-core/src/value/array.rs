@@ -28,6 +28,32 @@ pub fn array(text: &str, delimiter: u8) -> Tokens<'_> {
     Tokens { rest: bounded.map_or(text, |(_, rest)| rest), delimiter, depth: 0, state: State::Start }
 }
 
+/// The elements of an [`array()`] that are not NULL, whatever their depth.
+pub fn elements(text: &str, delimiter: u8) -> impl Iterator<Item = Result<Cow<'_, str>, Invalid>> + Clone {
+    array(text, delimiter).filter_map(|token| match token {
+        Ok(Token::Element(element)) => Some(Ok(element)),
+        Ok(_) => None,
+        Err(invalid) => Some(Err(invalid)),
+    })
+}
+
+/// Appends one element of an array, in quotes where Postgres would put them. The delimiter is a comma.
+pub fn write_element(text: &str, out: &mut String) {
+    let is_special = |byte| matches!(byte, b'{' | b'}' | b',' | b'"' | b'\\' | b' ' | b'\t'..=b'\r');
+    if !text.is_empty() && !text.bytes().any(is_special) && !text.eq_ignore_ascii_case("NULL") {
+        return out.push_str(text);
+    }
+    out.push('"');
+    let mut start = 0;
+    for (at, _) in text.bytes().enumerate().filter(|(_, byte)| matches!(byte, b'"' | b'\\')) {
+        out.push_str(&text[start..at]);
+        out.push('\\');
+        start = at;
+    }
+    out.push_str(&text[start..]);
+    out.push('"');
+}
+
 /// The tokens of an [`array()`].
 #[derive(Clone)]
 pub struct Tokens<'a> {
@@ -179,6 +205,14 @@ mod tests {
 
     proptest! {
         #![proptest_config(super::super::tests::seeded())]
+
+        #[test]
+        fn written_elements_read_back(text in "NULL|null|[a,{}\"\\\\é \n]{0,6}") {
+            let mut written = String::from("{NULL,");
+            write_element(&text, &mut written);
+            written.push('}');
+            prop_assert_eq!(elements(&written, b',').collect::<Result<Vec<_>, _>>().unwrap(), [text]);
+        }
 
         #[test]
         fn quoted_elements_read_back(items in prop::collection::vec(prop::option::of("[a,{}\"\\\\é ]{0,6}"), 0..6)) {

@@ -11,11 +11,15 @@
 //! ```
 
 mod array;
+mod changes;
 mod decimal;
+mod dn;
 mod time;
 
-pub use array::{Token, Tokens, array, hstore};
+pub use array::{Token, Tokens, array, elements, hstore, write_element};
+pub use changes::{ValueChange, ValueChanges, Verb};
 pub use decimal::{Decimal, decimal};
+pub use dn::Dn;
 pub use time::{Interval, TimeTz, Timestamp, civil, date, interval, time, time_tz, timestamp};
 
 /// A text that is not what its type calls for. It names the type, and never holds the text.
@@ -62,6 +66,18 @@ pub fn bytes(text: &str, out: &mut Vec<u8>) -> Result<(), Invalid> {
     Ok(())
 }
 
+/// Appends the text that [`bytes`] reads.
+pub fn write_bytes(bytes: &[u8], out: &mut String) {
+    out.reserve(2 + 2 * bytes.len());
+    out.push_str("\\x");
+    bytes.iter().for_each(|&byte| write_hex(byte, out));
+}
+
+#[inline]
+pub(crate) fn write_hex(byte: u8, out: &mut String) {
+    out.extend([byte >> 4, byte & 15].map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)] & 0x7f)));
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -86,8 +102,10 @@ mod tests {
         #[test]
         fn bytes_read_back(original: Vec<u8>) {
             let hex: String = original.iter().map(|byte| format!("{byte:02x}")).collect();
-            let mut read = Vec::new();
-            bytes(&format!("\\x{hex}"), &mut read).unwrap();
+            let (mut written, mut read) = (String::new(), Vec::new());
+            write_bytes(&original, &mut written);
+            prop_assert_eq!(&written, &format!("\\x{hex}"));
+            bytes(&written, &mut read).unwrap();
             prop_assert_eq!(read, original);
         }
 
