@@ -1,5 +1,7 @@
 //! Connectors for mightyETL, each behind the feature of its name.
 
+#[cfg(any(feature = "file", feature = "ldap"))]
+mod directory;
 #[cfg(feature = "file")]
 pub mod file;
 #[cfg(feature = "http")]
