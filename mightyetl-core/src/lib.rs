@@ -66,6 +66,6 @@ pub use stdout::Stdout;
 pub use steps::{Outbox, Part, Rules, Template};
 pub use stream::{Deliveries, Delivery};
 pub use table::{Column, Table, TableName, Type};
-pub use target::{Durable, Holds, Target, for_each, for_each_batch};
+pub use target::{Awaited, Durable, Holds, Target, for_each, for_each_batch};
 pub use transform::{Output, Transform, filter, map};
 pub use typed::MaybeUnchanged;
