@@ -1,7 +1,7 @@
 //! What sources and targets know about the pipeline that they are in.
 
 use std::collections::{BTreeSet, HashMap};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -97,7 +97,23 @@ pub struct Context {
     pub(crate) seeks_culprit: bool,
     /// In a partner, the ranges that it has claimed under the present invitation.
     pub(crate) tried_lanes: Option<watch::Sender<BTreeSet<Lane>>>,
+    /// In a later stage of a staged job, the number of the job's run. The epoch is at least that, and a checkpoint
+    /// that says it has finished ends nothing, as a retry adds records.
+    pub(crate) stage_of_run: Option<u64>,
+    /// The steps that an earlier stage has taken the rows through.
+    earlier_steps: Option<EarlierSteps>,
+    /// Whether text that the source rejects goes on to the target.
+    pub(crate) passes_unparsed: bool,
     nudges: Arc<Notify>,
+}
+
+#[derive(Clone)]
+struct EarlierSteps(Arc<[Arc<dyn Transform>]>);
+
+impl std::fmt::Debug for EarlierSteps {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|step| step.name())).finish()
+    }
 }
 
 impl Context {
@@ -123,6 +139,9 @@ impl Context {
             retry: false,
             seeks_culprit: false,
             tried_lanes: None,
+            stage_of_run: None,
+            earlier_steps: None,
+            passes_unparsed: false,
             nudges: Arc::default(),
         }
     }
@@ -156,6 +175,20 @@ impl Context {
         }
     }
 
+    /// A path in the state folder for a file of this target's own, or in a shard of its twin's.
+    pub fn state_file(&self, extension: &str) -> PathBuf {
+        self.own_file(&state_path(&self.state_folder, &self.target, extension))
+    }
+
+    /// Where this keeps a file of the pipeline's state: a shard has `name.shard-3.extension`.
+    pub(crate) fn own_file(&self, path: &Path) -> PathBuf {
+        let Some(shard) = self.shard else { return path.to_owned() };
+        let own = path.with_extension(format!("shard-{}", shard.index));
+        let mut own = own.into_os_string();
+        path.extension().into_iter().for_each(|extension| own.extend([".".as_ref(), extension]));
+        own.into()
+    }
+
     /// The pipeline's bounds.
     pub fn limits(&self) -> &Limits {
         &self.limits
@@ -172,8 +205,17 @@ impl Context {
         &self.catalog
     }
 
+    /// Says that the rows have been through these steps already, which then shape the catalog.
+    #[allow(dead_code)]
+    pub(crate) fn after_steps(&mut self, steps: Vec<Arc<dyn Transform>>) {
+        self.has_steps = !steps.is_empty();
+        self.earlier_steps = Some(EarlierSteps(steps.into()));
+    }
+
     /// Takes the source's catalog through the steps, and lists what they find wrong.
     pub(crate) fn reshape(&mut self, steps: &[Arc<dyn Transform>]) -> Vec<crate::Error> {
+        let earlier = self.earlier_steps.clone();
+        let steps = earlier.as_ref().map_or(steps, |earlier| &earlier.0);
         let (reshaped, problems) = crate::steps::reshape(&self.catalog, steps);
         let origin = |name: &TableName| (name.clone(), crate::steps::source_table(&name.to_string(), steps));
         self.origins = Arc::new(reshaped.tables.iter().map(|table| origin(&table.name)).collect());
@@ -280,4 +322,8 @@ impl Context {
     pub fn report(&self, update: impl FnOnce(&mut Status)) {
         self.status.send_modify(update);
     }
+}
+
+pub(crate) fn state_path(folder: &Path, target: &str, extension: &str) -> PathBuf {
+    folder.join(format!("{}.{extension}", target.replace(|c: char| !c.is_alphanumeric() && c != '-', "_")))
 }

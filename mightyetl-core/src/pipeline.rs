@@ -2,7 +2,7 @@
 
 mod preview;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,13 +10,15 @@ use futures_util::future::join_all;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use crate::context::state_path;
 use crate::dead_letters::{Ledger, Nowhere};
-use crate::engine::{Engine, Outlet};
+use crate::engine::{Engine, Outlet, Shards};
 use crate::proof::{self, Cutover, Verification};
 use crate::{
     Context, DeadLetters, Error, Handle, Limits, LogStatus, Result, Resume, Retried, Source, Target, Transform,
 };
 
+const CHECKPOINT: &str = "checkpoint";
 const PEEK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// How a run ended.
@@ -87,7 +89,7 @@ impl Pipeline {
             0 => target.name().to_owned(),
             earlier => format!("{}-{}", target.name(), earlier + 1),
         };
-        let state_path = checkpoint_path(&self.state_folder(), &name);
+        let state_path = state_path(&self.state_folder(), &name, CHECKPOINT);
         self.outlets.push(Outlet::new(target, name, state_path));
         self
     }
@@ -96,7 +98,7 @@ impl Pipeline {
     pub fn state(mut self, folder: impl Into<PathBuf>) -> Self {
         self.state = folder.into();
         let folder = self.state_folder();
-        self.outlets.iter_mut().for_each(|outlet| outlet.state_path = checkpoint_path(&folder, &outlet.name));
+        self.outlets.iter_mut().for_each(|outlet| outlet.state_path = state_path(&folder, &outlet.name, CHECKPOINT));
         self.context.state_folder = folder;
         self
     }
@@ -110,7 +112,10 @@ impl Pipeline {
 
     /// Where its [dead letters](Self::dead_letters) are, if it keeps any.
     pub fn dead_letters_place(&self) -> Option<String> {
-        self.dead_letters.as_ref().map(|letters| letters.store.place(&self.context))
+        match self.shards() {
+            Some(shards) => shards.letters_place(&self.context),
+            None => self.dead_letters.as_ref().map(|letters| letters.store.place(&self.context)),
+        }
     }
 
     /// Changes some of the [`Limits`].
@@ -127,7 +132,8 @@ impl Pipeline {
 
     /// Discards the checkpoints and starts over. A source that copies tables first tells the targets to empty them.
     ///
-    /// If it finds another instance starting over, it joins that run.
+    /// If it finds another instance starting over, it joins that run. A pipeline in [shards](crate::Group) instead fails
+    /// while another instance runs.
     pub fn again(mut self) -> Self {
         self.again = true;
         self
@@ -182,8 +188,8 @@ impl Pipeline {
     /// Measures the log that the source keeps for this pipeline, wherever it runs and whether or not it does.
     pub async fn log_status(&self) -> Result<Option<LogStatus>> {
         // A target that does not answer is the very reason to ask how much log there is.
-        let peeks = self.outlets.iter().map(|outlet| timeout(PEEK_PATIENCE, outlet.peek(&self.context)));
-        let held = join_all(peeks).await.into_iter().filter_map(|held| held.ok()?.ok()?).map(Arc::new).collect();
+        let peeks = self.outlets.iter().map(|outlet| timeout(PEEK_PATIENCE, outlet.peek_all(&self.context)));
+        let held = join_all(peeks).await.into_iter().filter_map(|held| held.ok()?.ok()?).collect();
         self.source.log_status(&self.context, &Resume { held, lasting: true }).await
     }
 
@@ -225,11 +231,11 @@ impl Pipeline {
         let mut held = Resume { held: Vec::new(), lasting: true };
         for outlet in &self.outlets {
             // A damaged checkpoint or a target that is gone must not keep the source holding its log.
-            held.held.extend(outlet.peek(&self.context).await.ok().flatten().map(Arc::new));
+            held.held.extend(outlet.peek_all(&self.context).await.ok().flatten());
         }
         let mut done = self.source.remove(&self.context, &held).await?;
         for outlet in &self.outlets {
-            let removed = outlet.remove(&self.context).await;
+            let removed = outlet.remove_all(&self.context).await;
             done.extend(removed.map_err(|error| error.context("the source is clear, but a checkpoint is left"))?);
         }
         Ok(done)
@@ -252,8 +258,13 @@ impl Pipeline {
         self.dead_letters.as_ref().map_or(Ok(()), DeadLetters::validate)
     }
 
+    fn shards(&self) -> Option<Shards> {
+        Shards::new(self.source.as_ref(), &self.outlets, self.dead_letters.as_ref())
+    }
+
     fn into_engine(mut self, stop: watch::Sender<bool>) -> Result<Engine> {
         self.validate()?;
+        let shards = self.shards().map(Box::new);
         let limits = &mut self.context.limits;
         limits.batch_rows =
             self.transforms.iter().filter_map(|step| step.batch_rows()).fold(limits.batch_rows, usize::min);
@@ -262,21 +273,7 @@ impl Pipeline {
             false => letters,
         });
         self.context.letters = letters.map(|letters| Ledger::new(letters).into());
-        Ok(Engine {
-            counts: Arc::default(),
-            context: self.context,
-            source: self.source,
-            transforms: self.transforms.into(),
-            outlets: self.outlets.into_iter().map(|outlet| Arc::new(outlet.into())).collect(),
-            until_caught_up: self.until_caught_up,
-            again: self.again,
-            stop,
-            durable: watch::Sender::default(),
-            found_active: None,
-        })
+        let engine = Engine::new(self.context, self.source, self.transforms.into(), self.outlets);
+        Ok(Engine { until_caught_up: self.until_caught_up, again: self.again, stop, shards, ..engine })
     }
-}
-
-fn checkpoint_path(folder: &Path, target: &str) -> PathBuf {
-    folder.join(format!("{}.checkpoint", target.replace(|c: char| !c.is_alphanumeric() && c != '-', "_")))
 }

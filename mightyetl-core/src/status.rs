@@ -13,7 +13,7 @@ pub enum Phase {
     /// Opening the source and the targets, until the source begins to deliver.
     #[default]
     Starting,
-    /// Another instance is active. This one takes over when that one ends.
+    /// Another instance is active, or others have all the shards that are left. This one takes over when they end.
     Standby,
     /// Another instance is active, and this one copies some of its rows.
     Helping,
@@ -74,6 +74,51 @@ pub struct Status {
     pub last_error: Option<String>,
 }
 
+impl Status {
+    /// Takes in what a shard has counted, and its error.
+    pub(crate) fn add_counts(&mut self, shard: &Self) {
+        self.rows_read += shard.rows_read;
+        self.rows_added += shard.rows_added;
+        self.rows_filtered += shard.rows_filtered;
+        self.rows_rejected += shard.rows_rejected;
+        self.dead_letters += shard.dead_letters;
+        for (sums, counts) in [
+            (&mut self.rows_refused, &shard.rows_refused),
+            (&mut self.rows_written, &shard.rows_written),
+            (&mut self.rows_missing, &shard.rows_missing),
+        ] {
+            counts.iter().for_each(|(name, count)| *sums.entry(name.clone()).or_default() += count);
+        }
+        for (table, copy) in &shard.copies {
+            let sum = self.copies.entry(table.clone()).or_insert(CopyProgress { done: true, ..Default::default() });
+            sum.rows += copy.rows;
+            sum.total_rows += copy.total_rows;
+            sum.rows_per_second += copy.rows_per_second;
+            sum.seconds_left = either(sum.seconds_left, copy.seconds_left, f64::max);
+            sum.done &= copy.done;
+        }
+        if self.last_error.is_none() || shard.phase == Phase::Retrying {
+            self.last_error.clone_from(&shard.last_error);
+        }
+    }
+
+    /// Takes in the state of a shard's log.
+    pub(crate) fn add_log(&mut self, shard: &Self) {
+        self.log = either(self.log.take(), shard.log.clone(), |a, b| LogStatus {
+            lag_bytes: a.lag_bytes + b.lag_bytes,
+            lag_records: either(a.lag_records, b.lag_records, |a, b| a + b),
+            lag_seconds: either(a.lag_seconds, b.lag_seconds, f64::max),
+            retained_bytes: a.retained_bytes + b.retained_bytes,
+            bytes_left: either(a.bytes_left, b.bytes_left, u64::min),
+            seconds_left: either(a.seconds_left, b.seconds_left, f64::min),
+        });
+    }
+}
+
+fn either<T>(a: Option<T>, b: Option<T>, both: impl Fn(T, T) -> T) -> Option<T> {
+    a.into_iter().chain(b).reduce(both)
+}
+
 /// How far the copy of one table has got.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -98,6 +143,8 @@ pub struct CopyProgress {
 pub struct LogStatus {
     /// Log that was written and is not yet durable in every target.
     pub lag_bytes: u64,
+    /// The same in records, for a log that counts those and not bytes.
+    pub lag_records: Option<u64>,
     /// The age of the oldest change that is not yet durable in every target, if known.
     pub lag_seconds: Option<f64>,
     /// Log that the source keeps on disk for this pipeline.

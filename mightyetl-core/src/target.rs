@@ -22,6 +22,17 @@ pub enum Holds {
     NoPosition,
 }
 
+/// Why the pipeline waits for a target's writes to become durable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Awaited {
+    /// The source may send nothing more until they are.
+    Flush,
+    /// A finite source has sent everything.
+    End,
+    /// The run stops, and the next one replays what is not. It also follows [`End`](Self::End).
+    Stop,
+}
+
 /// A commit that is under way. It resolves once the commit would survive a crash.
 #[must_use = "a commit counts only once it resolves"]
 pub struct Durable(Pin<Box<dyn Future<Output = Result<()>> + Send>>);
@@ -73,6 +84,11 @@ pub trait Target: Send + Sync + 'static {
     async fn reached(&mut self, _at: &Checkpoint) -> Result<()> {
         Ok(())
     }
+
+    /// Hears that the pipeline waits for all writes so far, even while a commit is pending.
+    ///
+    /// It is for a target that holds a change back until a later one comes.
+    fn awaited(&mut self, _why: Awaited) {}
 
     /// Names it in the status and in the state folder.
     fn name(&self) -> &str {

@@ -82,14 +82,14 @@ impl LetterStore for PgLetters {
         let settings = Settings::parse(self.url.expose_secret())?.with_parameter("synchronous_commit", "on");
         let client = settings.connect().await?;
         self.create(&client).await.map_err(|error| self.failed(error))?;
-        let key = fingerprint(&("dead letters", pipeline.name())) as i64;
+        let key = fingerprint(&("dead letters", pipeline.checkpoint_name())) as i64;
         let locked = client.query_one("SELECT pg_try_advisory_lock($1)", &[&key]).await;
         if !locked.and_then(|row| row.try_get::<_, bool>(0)).map_err(|error| self.failed(error))? {
             return Err(Error::transient("another instance of the pipeline is using the dead letters")
                 .in_table(self.name())
                 .with_remedy("stop it first"));
         }
-        self.open = Some((client, pipeline.name().into()));
+        self.open = Some((client, pipeline.checkpoint_name().into()));
         Ok(())
     }
 
@@ -118,6 +118,10 @@ impl LetterStore for PgLetters {
             let unlocked = client.batch_execute("SELECT pg_advisory_unlock_all()");
             _ = tokio::time::timeout(std::time::Duration::from_secs(1), unlocked).await;
         }
+    }
+
+    fn twin(&self) -> Option<Box<dyn LetterStore>> {
+        Some(Box::new(Self { url: self.url.clone(), table: self.table.clone(), open: None }))
     }
 
     fn place(&self, _: &Context) -> String {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 use mightyetl_core::config::positive;
 use mightyetl_core::{
@@ -69,9 +70,9 @@ pub struct HttpTarget {
     /// Timeouts, retries and limits.
     #[serde(default)]
     client: ClientOptions,
-    /// It outlives an attempt, and with it a pause that the server asked for.
+    /// It outlives an attempt, and twins have the same one, so that the rate limit and a server's pause hold for all.
     #[serde(skip)]
-    endpoint: Option<Box<Endpoint>>,
+    endpoint: Arc<OnceLock<Endpoint>>,
     #[serde(skip)]
     pipeline: Option<Context>,
 }
@@ -115,7 +116,7 @@ impl HttpTarget {
             batch_rows: batch_rows(),
             batch_bytes: batch_bytes(),
             client: ClientOptions::new(),
-            endpoint: None,
+            endpoint: Arc::default(),
             pipeline: None,
         }
     }
@@ -225,8 +226,8 @@ fn idempotency_key(pipeline: &Context, batch: &Batch, records: &[Record<'_>], bo
 #[async_trait]
 impl Target for HttpTarget {
     async fn open(&mut self, pipeline: &Context) -> Result<Holds> {
-        if self.endpoint.is_none() {
-            self.endpoint = Some(Box::new(self.new_endpoint()?));
+        if self.endpoint.get().is_none() {
+            _ = self.endpoint.set(self.new_endpoint()?);
         }
         self.pipeline = Some(pipeline.clone());
         Ok(Holds::StateFolder)
@@ -235,7 +236,7 @@ impl Target for HttpTarget {
     /// Requests are cut from the start of each batch, where a replay starts too, and never by the clock. They go one
     /// at a time, so none overtakes another.
     async fn write(&mut self, batch: &Batch) -> Result<()> {
-        let (Some(endpoint), Some(pipeline)) = (&self.endpoint, &self.pipeline) else {
+        let (Some(endpoint), Some(pipeline)) = (self.endpoint.get(), &self.pipeline) else {
             return Err(Error::fatal("the target was written to before it was opened"));
         };
         let (mut writer, mut json) = (JsonChanges::new(pipeline.catalog()), Vec::new());
@@ -283,6 +284,19 @@ impl Target for HttpTarget {
 
     fn splits_transactions(&self) -> bool {
         true
+    }
+
+    fn twin(&self) -> Option<Box<dyn Target>> {
+        Some(Box::new(Self {
+            url: self.url.clone(),
+            headers: self.headers.clone(),
+            auth: self.auth.clone(),
+            format: self.format.clone(),
+            client: self.client.clone(),
+            endpoint: self.endpoint.clone(),
+            pipeline: None,
+            ..*self
+        }))
     }
 
     /// Any answer to an OPTIONS shows that the server is there, and only a write could show more.

@@ -50,7 +50,8 @@ impl LetterFile {
     }
 
     fn path(&self, pipeline: &Context) -> PathBuf {
-        self.path.as_ref().map_or_else(|| pipeline.state_folder.join("dead-letters.jsonl"), |path| path.to_path_buf())
+        let default = || pipeline.state_folder.join("dead-letters.jsonl");
+        pipeline.own_file(&self.path.as_ref().map_or_else(default, |path| path.to_path_buf()))
     }
 
     fn opened(&mut self) -> Result<&mut Open> {
@@ -110,6 +111,10 @@ impl LetterStore for LetterFile {
         {
             tracing::warn!("{error}");
         }
+    }
+
+    fn twin(&self) -> Option<Box<dyn LetterStore>> {
+        Some(Box::new(Self { path: self.path.clone(), open: None }))
     }
 
     fn place(&self, pipeline: &Context) -> String {

@@ -156,6 +156,17 @@ impl Ledger {
         waiting
     }
 
+    /// Removes a letter for every target.
+    #[allow(dead_code)]
+    pub(crate) fn forget(&self, id: &str) {
+        let book = &mut *self.book();
+        let Some(letter) = book.letters.get(id).cloned() else { return };
+        for (target, fate) in &letter.targets {
+            book.watches.entry(target.clone()).or_default().close(&letter, fate.order);
+            book.set(id, target, None);
+        }
+    }
+
     /// Notes that a retry gives a target this letter in a batch. It is waiting again if anyone then rejects it.
     pub(crate) fn deliver(&self, id: &str, target: &str, batch: u64) {
         self.book().settle(id, target, State::Delivered, batch);

@@ -86,6 +86,10 @@ impl DeadLetters {
         Self { max_letters, ..self }
     }
 
+    pub(crate) fn twin(&self) -> Option<Self> {
+        Some(Self { store: self.store.twin()?, ..*self })
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         match self.max_share {
             Some(share) if !(0.0..=1.0).contains(&share) => {

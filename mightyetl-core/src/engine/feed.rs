@@ -117,6 +117,13 @@ impl Feed {
         Ok(())
     }
 
+    /// Has the targets finish, and waits for that, for a source that has to see what they reject in doing so.
+    #[allow(dead_code)]
+    pub(crate) async fn finish(&self) -> Result<()> {
+        self.enqueue(|_| Item::Finished);
+        self.flush().await
+    }
+
     /// Says that all that the source held when the run began has been sent.
     pub fn caught_up(&self) {
         self.leave_start();

@@ -5,9 +5,11 @@
 //! lost connection, so neither is a special case.
 
 mod counts;
+mod division;
 mod feed;
 mod outlet;
 mod retry;
+mod shards;
 mod standby;
 mod state;
 mod steps;
@@ -22,10 +24,14 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use self::counts::Counts;
+use self::division::Division;
 pub use self::feed::Feed;
 use self::feed::{Barriers, Item, Queues};
 pub(crate) use self::outlet::Outlet;
+pub(crate) use self::shards::Shards;
 pub(crate) use self::state::use_file;
+#[allow(unused_imports)]
+pub(crate) use self::steps::try_steps;
 use crate::{Checkpoint, Context, Error, ErrorKind, Outcome, Phase, Result, Resume, Source, Transform};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
@@ -44,9 +50,35 @@ pub(crate) struct Engine {
     pub(crate) counts: Arc<Counts>,
     /// What the first target held when this instance first found another one active.
     pub(crate) found_active: Option<Checkpoint>,
+    /// Whether the addresses have proved right by other means than opening every end.
+    pub(crate) is_patient: bool,
+    /// Set if it does not read the source itself, but runs an engine for each of its shards.
+    pub(crate) shards: Option<Box<Shards>>,
 }
 
 impl Engine {
+    pub(crate) fn new(
+        context: Context,
+        source: Box<dyn Source>,
+        transforms: Arc<[Arc<dyn Transform>]>,
+        outlets: Vec<Outlet>,
+    ) -> Self {
+        Self {
+            context,
+            source,
+            transforms,
+            outlets: outlets.into_iter().map(|outlet| Arc::new(outlet.into())).collect(),
+            until_caught_up: false,
+            again: false,
+            stop: watch::Sender::new(false),
+            durable: watch::Sender::default(),
+            counts: Arc::default(),
+            found_active: None,
+            is_patient: false,
+            shards: None,
+        }
+    }
+
     pub(crate) async fn run(&mut self) -> Result<Outcome> {
         let outcome = self.persevere().await;
         self.context.report(|status| {
@@ -68,15 +100,22 @@ impl Engine {
     async fn persevere(&mut self) -> Result<Outcome> {
         let (started, limits) = (Instant::now(), self.context.limits.clone());
         let mut backoff = FIRST_BACKOFF;
-        let (mut was_standby, mut unblamed) = (false, None);
+        let (mut shards, mut unblamed) = (self.shards.take(), None);
         loop {
             let attempted = Instant::now();
-            let mut outcome = self.attempt().await;
+            let mut outcome = match &mut shards {
+                Some(shards) => {
+                    let outcome = Box::pin(self.attempt_shards(shards)).await;
+                    shards.leave().await;
+                    outcome
+                }
+                None => self.attempt().await,
+            };
             let durable = self.durable.borrow().clone();
             self.close(&durable).await;
 
             match (&outcome, unblamed.take()) {
-                (Err(error), _) if error.needs_culprit() && !self.context.seeks_culprits() => {
+                (Err(error), _) if error.needs_culprit() && !self.context.seeks_culprits() && shards.is_none() => {
                     (self.context.seeks_culprit, unblamed) = (true, Some(error.clone()));
                     continue;
                 }
@@ -91,8 +130,8 @@ impl Engine {
             {
                 outcome = Err(refusal.context(format!("{}, so {table} has to be copied again", error.cause())));
             }
-            was_standby |= self.context.status.borrow().phase == Phase::Standby;
-            let patient = was_standby || !durable.held.is_empty() || started.elapsed() < limits.startup_patience;
+            self.is_patient |= self.context.status.borrow().phase == Phase::Standby;
+            let patient = self.is_patient || !durable.held.is_empty() || started.elapsed() < limits.startup_patience;
             let patient = patient && !self.context.is_preview;
             let error = match outcome {
                 Err(error) if error.is_transient() && patient && !*self.stop.borrow() => error,
@@ -102,7 +141,7 @@ impl Engine {
                 backoff = FIRST_BACKOFF;
             }
             backoff = backoff.min(limits.max_backoff);
-            tracing::warn!(pipeline = self.context.name(), "{}; trying again in {backoff:?}", error.cause());
+            tracing::warn!(pipeline = self.context.checkpoint_name(), "{}; trying again in {backoff:?}", error.cause());
             self.context
                 .report(|status| (status.phase, status.last_error) = (Phase::Retrying, Some(error.to_string())));
             tokio::select! {
@@ -178,7 +217,10 @@ impl Engine {
             letters.open(context).await?;
         }
         let kept = try_join_all(self.outlets.iter().map(|outlet| async { outlet.lock().await.open(context).await }));
-        let kept = kept.await?;
+        let mut kept = kept.await?;
+        if context.stage_of_run.is_some() {
+            kept.iter_mut().flatten().for_each(|held| held.finished = false);
+        }
         let is_lasting = self.is_lasting(&kept).await?;
 
         if self.again && kept[0].as_ref().is_some_and(|now| self.has_started_again(now)) {
@@ -187,13 +229,20 @@ impl Engine {
         }
         let source: Arc<str> = context.catalog.identity.as_str().into();
         let epoch = kept.iter().flatten().map(|held| held.epoch).max().unwrap_or(0) + u64::from(self.again);
+        // A shard is told the epoch of the whole pipeline.
+        let epoch = epoch.max(context.shard().map_or(context.stage_of_run.unwrap_or(0), |_| context.epoch()));
+        if let Some(division) = kept.iter().flatten().filter(|held| held.epoch == epoch).find_map(Division::of) {
+            return Err(division.refuse_whole());
+        }
         context.epoch.store(epoch, std::sync::atomic::Ordering::Relaxed);
         let fresh = Arc::new(Checkpoint { source: source.clone(), epoch, ..Checkpoint::default() });
         let mut held = Vec::new();
         for (outlet, kept) in self.outlets.iter().zip(kept) {
             held.push(match kept {
                 Some(kept) if kept.epoch < epoch => {
-                    outlet.lock().await.reset(&fresh, None).await?;
+                    let mut outlet = outlet.lock().await;
+                    outlet.remove_shards(&kept, 0, context).await?;
+                    outlet.reset(&fresh, None).await?;
                     Some(fresh.clone())
                 }
                 Some(kept) if kept.lanes.is_empty() && !kept.finished => Some(fresh.clone()),
@@ -254,7 +303,8 @@ impl Engine {
 
     /// Whether instances can share a copy. Two targets could not both commit under one lock.
     async fn is_shared(&self) -> bool {
-        self.outlets.len() == 1 && self.outlets[0].lock().await.target.shared().is_some()
+        let is_alone = self.outlets.len() == 1 && self.context.shard().is_none();
+        is_alone && self.outlets[0].lock().await.target.shared().is_some()
     }
 
     fn start_writers(&self, from: &Resume, is_shared: bool) -> (Feed, JoinSet<Result<()>>) {

@@ -21,10 +21,19 @@ impl Outlet {
         Self { target, name, state_path, state_file: None, in_memory: false }
     }
 
-    /// Opens the target and returns its checkpoint, or `None` if it keeps no position.
-    pub(super) async fn open(&mut self, context: &Context) -> Result<Option<Checkpoint>> {
+    pub(super) fn twin(&self) -> Option<Self> {
+        Some(Self::new(self.target.twin()?, self.name.clone(), self.state_path.clone()))
+    }
+
+    fn own(&self, context: &Context) -> Context {
         let mut context = context.clone();
         context.target = self.name.as_str().into();
+        context
+    }
+
+    /// Opens the target and returns its checkpoint, or `None` if it keeps no position.
+    pub(super) async fn open(&mut self, context: &Context) -> Result<Option<Checkpoint>> {
+        let context = self.own(context);
         match self.target.open(&context).await? {
             Holds::Checkpoint(checkpoint) => Ok(Some(checkpoint)),
             Holds::InMemory(checkpoint) => {
@@ -33,16 +42,16 @@ impl Outlet {
             }
             Holds::NoPosition => Ok(None),
             Holds::StateFolder => {
-                self.state_file = Some(StateFile::lock(self.state_path.clone()).await?);
-                Ok(Some(state::load(&self.state_path).await?.unwrap_or_default()))
+                let path = context.own_file(&self.state_path);
+                self.state_file = Some(StateFile::lock(path.clone()).await?);
+                Ok(Some(state::load(&path).await?.unwrap_or_default()))
             }
         }
     }
 
     /// Opens the target as a partner's, and returns its checkpoint if partners are let in.
     pub(super) async fn join(&mut self, context: &Context) -> Result<Option<Checkpoint>> {
-        let mut context = context.clone();
-        context.target = self.name.as_str().into();
+        let context = self.own(context);
         match self.target.shared() {
             Some(target) => target.join(&context).await,
             None => Ok(None),
@@ -69,15 +78,16 @@ impl Outlet {
     pub(crate) async fn peek(&self, context: &Context) -> Result<Option<Checkpoint>> {
         match self.target.peek(context).await? {
             Some(checkpoint) => Ok(Some(checkpoint)),
-            None => state::load(&self.state_path).await,
+            None => state::load(&context.own_file(&self.state_path)).await,
         }
     }
 
-    pub(crate) async fn remove(&self, context: &Context) -> Result<Vec<String>> {
-        let mut removed = self.target.remove(context).await?;
-        if self.state_path.exists() {
-            StateFile::lock(self.state_path.clone()).await?.remove().await?;
-            removed.push(format!("removed the checkpoint {}", self.state_path.display()));
+    pub(super) async fn remove(&self, context: &Context) -> Result<Vec<String>> {
+        let mut removed = self.target.remove(&self.own(context)).await?;
+        let path = context.own_file(&self.state_path);
+        if path.exists() {
+            StateFile::lock(path.clone()).await?.remove().await?;
+            removed.push(format!("removed the checkpoint {}", path.display()));
         }
         Ok(removed)
     }

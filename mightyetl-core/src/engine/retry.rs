@@ -13,6 +13,8 @@ use crate::{
     Batch, Catalog, Change, Checkpoint, Context, Error, Op, Phase, Result, Resume, Retried, Table, Transaction,
 };
 
+pub(super) const STOP_FIRST: &str = "stop it, retry, and start it again";
+
 /// Why a letter stays without having been tried, by its id.
 type Hints = HashMap<String, Error>;
 
@@ -21,7 +23,10 @@ impl Engine {
         let Some(ledger) = self.context.letters.clone() else {
             return Err(Error::config("the pipeline keeps no dead letters").with_remedy("set `on_error: dead_letter`"));
         };
-        let retried = self.deliver_letters(&ledger).await;
+        let retried = match self.shards.take() {
+            Some(shards) => self.retry_shards(&shards).await,
+            None => self.deliver_letters(&ledger).await,
+        };
         self.close(&Resume { held: Vec::new(), lasting: true }).await;
         retried
     }
@@ -37,12 +42,14 @@ impl Engine {
         });
         let Some(origin) = origin else { return Ok(retried) };
         self.context.catalog = Arc::new(match origin.is_file() {
+            // The whole source is open.
+            _ if self.context.shard().is_some() => self.context.source_catalog().clone(),
             // The file may be gone by now, and a pipe is.
             true => {
                 let tables = tables.into_values().flatten().collect();
                 Catalog { system: origin.system, database: origin.database, tables, finite: true, ..Catalog::default() }
             }
-            false => self.open_alone().await?,
+            false => self.open_alone(STOP_FIRST).await?,
         });
         self.context.reshape(&self.transforms).into_iter().next().map_or(Ok(()), Err)?;
         self.context.retry = true;
@@ -50,6 +57,10 @@ impl Engine {
         let (context, mut held) = (self.context.clone(), Vec::new());
         for outlet in &self.outlets {
             held.push(outlet.lock().await.open(&context).await?);
+        }
+        if held.iter().flatten().any(|held| held.epoch < context.epoch()) {
+            // The shard has yet to start over with the others, and will read these records again.
+            return Ok(retried);
         }
         // Only now is every other writer shut out.
         ledger.read(&self.context).await?;
@@ -109,12 +120,13 @@ impl Engine {
     }
 
     /// Opens the source, which keeps every other instance waiting, or fails if one is active.
-    async fn open_alone(&mut self) -> Result<Catalog> {
+    pub(super) async fn open_alone(&mut self, remedy: &str) -> Result<Catalog> {
+        self.context.report(|status| status.phase = Phase::Starting);
         let mut status = self.context.status.subscribe();
         tokio::select! {
             catalog = self.source.open(&self.context) => catalog,
             () = async { _ = status.wait_for(|status| status.phase == Phase::Standby).await } => {
-                Err(Error::fatal("the pipeline is running").with_remedy("stop it, retry, and start it again"))
+                Err(Error::fatal("the pipeline is running").with_remedy(remedy))
             }
         }
     }

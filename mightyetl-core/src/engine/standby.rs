@@ -64,18 +64,8 @@ impl Engine {
     fn partner(&self) -> Option<Self> {
         let mut context = self.context.clone();
         (context.tried_lanes, context.letters, context.seeks_culprit) = (Some(watch::Sender::default()), None, false);
-        Some(Self {
-            context,
-            source: self.source.partner()?,
-            transforms: self.transforms.clone(),
-            outlets: self.outlets.clone(),
-            until_caught_up: false,
-            again: false,
-            stop: watch::Sender::new(false),
-            durable: watch::Sender::default(),
-            counts: self.counts.clone(),
-            found_active: None,
-        })
+        let partner = Self::new(context, self.source.partner()?, self.transforms.clone(), Vec::new());
+        Some(Self { outlets: self.outlets.clone(), counts: self.counts.clone(), ..partner })
     }
 
     /// Takes up each invitation until it has no range left to give.

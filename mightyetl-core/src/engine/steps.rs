@@ -27,15 +27,30 @@ pub(super) struct Tally {
 /// Fails at the first rejected record, unless the pipeline keeps dead letters. Every target is past the records up to
 /// `held`, so those do not fail again.
 pub(super) async fn pass(
-    mut source: Batch,
+    source: Batch,
     held: Option<Offset>,
     steps: &[Arc<dyn Transform>],
     context: &Context,
 ) -> Result<Passed> {
-    let stops = context.letters.is_none();
+    pass_or_stop(source, held, steps, context, context.letters.is_none()).await
+}
+
+/// Takes a batch through the steps. Its trace has the records that were rejected.
+#[allow(dead_code)]
+pub(crate) async fn try_steps(source: Batch, steps: &[Arc<dyn Transform>], context: &Context) -> Result<Batch> {
+    Ok(pass_or_stop(source, None, steps, context, false).await?.traced(|_| {}))
+}
+
+async fn pass_or_stop(
+    mut source: Batch,
+    held: Option<Offset>,
+    steps: &[Arc<dyn Transform>],
+    context: &Context,
+    stops: bool,
+) -> Result<Passed> {
     let is_all_new = source.entries.first().is_none_or(|first| Some(first.offset) > held);
     source.unparsed.retain(|unparsed| Some(unparsed.offset) > held);
-    if let Some(unparsed) = source.unparsed.first().filter(|_| stops) {
+    if let Some(unparsed) = source.unparsed.first().filter(|_| stops && !context.passes_unparsed) {
         return Err(unparsed.error.clone());
     }
     let (mut batch, mut rejected) = (None::<Batch>, Vec::new());

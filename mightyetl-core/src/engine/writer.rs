@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep_until};
 use super::feed::{Feed, Item, Request, count_rows, spread};
 use super::outlet::Outlet;
 use super::state::StateFile;
-use crate::{Batch, Checkpoint, Durable, Lane, Result, Target};
+use crate::{Awaited, Batch, Checkpoint, Durable, Lane, Result, Target};
 
 /// What becomes true once a commit resolves.
 struct Commit {
@@ -102,14 +102,26 @@ impl Writer<'_> {
             match item {
                 Some(Item::Batch(queued)) => {
                     more_follows = queued.0.more_follows;
+                    let is_isolated = self.target.isolates(&queued.0);
+                    if is_isolated && self.due.is_some() && self.may_commit() {
+                        self.commit(next_turn().await).await?;
+                    }
                     self.write(&queued.0).await?;
+                    if is_isolated && self.may_commit() {
+                        self.commit(next_turn().await).await?;
+                        continue;
+                    }
                 }
-                Some(Item::Barrier(barrier)) => (self.barrier, self.barrier_waits) = (barrier, true),
+                Some(Item::Barrier(barrier)) => {
+                    self.target.awaited(Awaited::Flush);
+                    (self.barrier, self.barrier_waits) = (barrier, true);
+                }
                 Some(Item::Finished) => self.finish()?,
                 None => break,
             }
             self.due.get_or_insert_with(|| Instant::now() + self.feed.context.limits.commit_interval);
         }
+        self.target.awaited(Awaited::Stop);
         // Half a transaction is left for the next run to replay.
         if self.due.is_some() && self.may_commit() {
             self.commit(next_turn().await).await?;
@@ -123,6 +135,7 @@ impl Writer<'_> {
         if let Some(letters) = self.feed.context.letters.as_ref().filter(|_| is_whole) {
             letters.finish(self.feed.context.status.borrow().rows_read)?;
         }
+        self.target.awaited(Awaited::End);
         (self.checkpoint.finished, self.changed) = (true, true);
         Ok(())
     }
@@ -143,12 +156,12 @@ impl Writer<'_> {
         let (letters, memory) = (context.letters.as_ref(), context.limits.queue_bytes as usize);
         let screened = letters.map_or(Ok(None), |letters| letters.screen(self.name, rest, held, memory))?;
         let admitted = screened.as_ref().unwrap_or(rest);
-        if !admitted.is_empty() {
+        if !admitted.is_empty() || context.passes_unparsed && !admitted.unparsed.is_empty() {
             spread(admitted.len());
             self.target.write(admitted).await?;
         }
         self.rows += count_rows(rest);
-        self.changed |= !rest.is_empty();
+        self.changed |= !rest.is_empty() || context.passes_unparsed && !rest.unparsed.is_empty();
         let mark = &mut self.checkpoint.letters;
         match &batch.trace {
             Some(trace) => mark.batch = trace.number,

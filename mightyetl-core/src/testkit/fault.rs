@@ -126,6 +126,10 @@ impl<T: Target> Target for Faulty<T> {
         self.target.name()
     }
 
+    fn awaited(&mut self, why: crate::Awaited) {
+        self.target.awaited(why);
+    }
+
     fn splits_transactions(&self) -> bool {
         self.target.splits_transactions()
     }

@@ -68,7 +68,8 @@ impl KafkaLetters {
     }
 
     fn name(&self, pipeline: &Context) -> String {
-        self.topic.clone().unwrap_or_else(|| format!("mightyetl-dead-letters.{}", pipeline.name()))
+        let topic = self.topic.clone().unwrap_or_else(|| format!("mightyetl-dead-letters.{}", pipeline.name()));
+        pipeline.shard().iter().fold(topic, |topic, shard| format!("{topic}.shard-{}", shard.index))
     }
 
     async fn with_clients<T: Send + 'static>(
@@ -151,6 +152,11 @@ impl LetterStore for KafkaLetters {
             Ok(())
         });
         _ = closed.await;
+    }
+
+    fn twin(&self) -> Option<Box<dyn LetterStore>> {
+        let (brokers, topic, properties) = (self.brokers.clone(), self.topic.clone(), self.properties.clone());
+        Some(Box::new(Self { brokers, topic, properties, clients: Arc::default(), ..*self }))
     }
 
     fn place(&self, pipeline: &Context) -> String {

@@ -203,7 +203,7 @@ impl KafkaTarget {
         }
         let roomy = (largest_record > LARGEST_RECORD).then(|| ("max.message.bytes", largest_record.to_string()));
         let &Self { format, schemas, decimals, tombstones, truncates, delivery, .. } = self;
-        let checkpoint_topic = names::checkpoint_topic(pipeline.name(), prefix);
+        let checkpoint_topic = names::checkpoint_topic(pipeline.checkpoint_name(), prefix);
         let turns = if delivery == Delivery::ExactlyOnce { 2 } else { 0 };
         Ok(Settings {
             connection: Connection { brokers: self.brokers.clone(), properties: self.properties.clone() },
@@ -253,6 +253,11 @@ impl Target for KafkaTarget {
 
     fn splits_transactions(&self) -> bool {
         true
+    }
+
+    fn twin(&self) -> Option<Box<dyn Target>> {
+        let (brokers, topic_prefix) = (self.brokers.clone(), self.topic_prefix.clone());
+        Some(Box::new(Self { brokers, topic_prefix, properties: self.properties.clone(), writer: None, ..*self }))
     }
 
     async fn close(&mut self) {
