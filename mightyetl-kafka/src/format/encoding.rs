@@ -66,7 +66,7 @@ pub(super) enum Encoding {
 
 impl Encoding {
     pub(super) fn of_column(column: &Column, style: Style) -> Self {
-        let special = if style.format == Format::Debezium { mysql::encoding(column) } else { None };
+        let special = if style.format == Format::Flat { None } else { mysql::encoding(column) };
         special.unwrap_or_else(|| Self::of(&column.ty, style))
     }
 

@@ -6,7 +6,7 @@ use std::io::Write;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-pub(super) trait Json {
+pub(crate) trait Json {
     fn raw(&mut self, json: &str);
     fn integer(&mut self, number: impl itoa::Integer);
     fn optional(&mut self, number: Option<u64>);
@@ -149,7 +149,7 @@ pub(super) fn build(write: impl FnOnce(&mut Vec<u8>)) -> String {
     String::from_utf8(json).expect("JSON is UTF-8")
 }
 
-pub(super) fn quote(text: &str) -> String {
+pub(crate) fn quote(text: &str) -> String {
     build(|json| json.string(text))
 }
 

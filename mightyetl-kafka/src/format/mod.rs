@@ -1,7 +1,8 @@
 //! Turns changes into Kafka records. It does no I/O, and allocates nothing for an ordinary row.
 
+mod avro;
 mod encoding;
-mod json;
+pub(crate) mod json;
 mod mysql;
 mod other;
 mod plan;
@@ -11,12 +12,12 @@ mod source;
 mod spatial;
 #[cfg(test)]
 mod tests;
-mod time;
+pub(crate) mod time;
 
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use mightyetl_core::{Catalog, Change, Op, Result, Row, Table};
+use mightyetl_core::{Catalog, Cell, Change, Op, Result, Row, Table};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -39,9 +40,11 @@ pub enum Format {
     Debezium,
     /// Just the new row, with natural JSON values. A delete is a tombstone.
     Flat,
+    /// Debezium's envelope in Avro, with its schemas in a [`SchemaRegistry`](crate::SchemaRegistry).
+    Avro,
 }
 
-/// How the Debezium format shows a decimal.
+/// How the Debezium and Avro formats show a decimal.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -69,10 +72,11 @@ pub(crate) struct Encoder {
     prefix: String,
     database: String,
     transaction: TransactionPart,
-    now_ms: i64,
+    now_ns: i64,
     /// The end of an envelope, from after the letter of its `op`.
     ending: Vec<u8>,
     scratch: Vec<u8>,
+    avro: avro::Buffers,
 }
 
 impl Encoder {
@@ -83,28 +87,38 @@ impl Encoder {
             prefix: prefix.into(),
             database: catalog.database.clone(),
             transaction: TransactionPart::default(),
-            now_ms: 0,
+            now_ns: 0,
             ending: Vec::new(),
             scratch: Vec::new(),
+            avro: avro::Buffers::default(),
         }
     }
 
     /// The plan for changes like this one, which go to `topic`.
     pub(crate) fn plan(&self, change: Change<'_>, topic: Arc<Topic>) -> Plan {
-        let mut plan = Plan::new(change.table().clone(), topic, self.source_of(change.table()), self.style);
-        plan.schemas = self.style.schemas.then(|| match change.op() {
-            Op::Message => other::message_schemas(),
-            _ => plan.row_schemas(),
-        });
+        self.plan_of(change.table(), change.op() == Op::Message, topic)
+    }
+
+    /// The plan for a table's rows, or for messages.
+    pub(crate) fn plan_of(&self, table: &Arc<Table>, is_message: bool, topic: Arc<Topic>) -> Plan {
+        let mut plan = Plan::new(table.clone(), topic, self.source_of(table), self.style);
+        let schemas = |partial| if is_message { other::message_schemas() } else { plan.row_schemas(partial) };
+        if self.style.format == Format::Avro {
+            plan.avro = Some(avro::Subjects::new(schemas(true)).into());
+        } else if self.style.schemas {
+            let (key, value) = schemas(false);
+            let partial_value = schemas(true).1.opening();
+            plan.schemas = Some(plan::Schemas { key: key.opening(), value: value.opening(), partial_value });
+        }
         plan
     }
 
     /// Reads the clock, once for all that is added to `records`.
     pub(crate) fn start(&mut self) {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as i64;
-        self.now_ms = now / 1_000_000;
+        self.now_ns = now;
         self.ending.clear();
-        for (name, time) in [("\",\"ts_ms\":", self.now_ms), (",\"ts_us\":", now / 1000), (",\"ts_ns\":", now)] {
+        for (name, time) in [("\",\"ts_ms\":", self.now_ms()), (",\"ts_us\":", now / 1000), (",\"ts_ns\":", now)] {
             self.ending.raw(name);
             self.ending.integer(time);
         }
@@ -123,7 +137,7 @@ impl Encoder {
                 let key = self.key(plan, old, None, records)?;
                 self.event(event(b'd', before, None), key, None, records)
             }
-            (_, Some(row)) if change.op() == Op::Message && self.style.format == Format::Debezium => {
+            (_, Some(row)) if change.op() == Op::Message && self.style.format != Format::Flat => {
                 self.message(plan, change, row, records)
             }
             (_, Some(new)) => {
@@ -173,7 +187,10 @@ impl Encoder {
             let value = self.flat(&event, key.is_some(), records)?;
             push(records, value);
         } else {
-            let value = self.envelope(&event, records)?;
+            let value = match &event.plan.avro {
+                Some(subjects) => self.avro_envelope(subjects, &event, records)?,
+                None => self.envelope(&event, records)?,
+            };
             push(records, value);
             if event.op == b'd' && self.style.tombstones {
                 push(records, None);
@@ -214,6 +231,10 @@ impl Encoder {
         let (plan, scratch) = (event.plan, &mut self.scratch);
         match (event.before, event.after) {
             (_, Some(new)) => {
+                let is_left_out = |(index, cell)| plan::known(cell, event.change.before(), index) == Cell::Unchanged;
+                if new.cells().enumerate().any(is_left_out) {
+                    records.header("mightyetl.partial", Some(0..0));
+                }
                 return wrapped(None, records, |out| plan.new_row(new, event.change.before(), out, scratch));
             }
             (Some(_), None) if has_key => {}
@@ -221,7 +242,12 @@ impl Encoder {
                 let row = wrapped(None, records, |out| plan.old_row(old, out, scratch))?;
                 records.header("mightyetl.deleted", row);
             }
-            (None, None) => records.header("mightyetl.truncated", Some(0..0)),
+            (None, None) => {
+                // The same in each partition, and another for each truncate.
+                let copy = if event.change.starts_copy() { ".copy" } else { "" };
+                let identity = records.text(&format!("{}.{}{copy}", self.now_ns, event.change.offset()));
+                records.header("mightyetl.truncated", identity);
+            }
         }
         Ok(None)
     }
@@ -231,8 +257,15 @@ impl Encoder {
         if plan.table.key.is_empty() {
             return Ok(None);
         }
+        if let Some(subjects) = &plan.avro {
+            return wrapped(None, records, |out| subjects.key(plan, row, earlier, out, &mut self.avro));
+        }
         let schema = plan.schemas.as_ref().map(|schemas| &*schemas.key);
         wrapped(schema, records, |out| plan.key(row, earlier, out, &mut self.scratch))
+    }
+
+    fn now_ms(&self) -> i64 {
+        self.now_ns / 1_000_000
     }
 
     fn source_of(&self, table: &Table) -> TablePart {

@@ -6,10 +6,10 @@ use mightyetl_core::{Cell, Change, Error, Result, Row, Type, value};
 use serde::Serialize;
 
 use super::json::Json;
-use super::plan::{Schemas, transaction_schema};
+use super::plan::transaction_schema;
 use super::records::Part;
-use super::schema::{array, field, plain, structure};
-use super::{Encoder, Plan, Records, source};
+use super::schema::{Schema, array, field, plain, structure};
+use super::{Decimals, Encoder, Format, Plan, Records, source};
 use crate::client::Topic;
 
 impl Encoder {
@@ -22,14 +22,15 @@ impl Encoder {
     ) -> Result<()> {
         let key = self.key(plan, row, None, records)?;
         let value = wrapped(plan.schemas.as_ref().map(|schemas| &*schemas.value), records, |out| {
+            let start = out.len();
             out.raw("{\"op\":\"m\",\"ts_ms\":");
-            out.integer(self.now_ms);
+            out.integer(self.now_ms());
             out.push(b',');
             self.transaction.write(&plan.source, change, out);
             out.raw(",\"transaction\":null,\"message\":");
             plan.new_row(row, None, out, &mut self.scratch)?;
             out.push(b'}');
-            Ok(())
+            plan.avro.as_ref().map_or(Ok(()), |subjects| subjects.value(&out.split_off(start), out, &mut self.avro))
         })?;
         records.push(&plan.topic, key, value);
         Ok(())
@@ -85,10 +86,19 @@ impl Encoder {
             }
             out.close(b']');
             out.raw(",\"ts_ms\":");
-            out.integer(self.now_ms);
+            out.integer(self.now_ms());
             out.push(b'}');
             Ok(())
         })?;
+        // A declared type hides a domain's base, and a file's columns have none.
+        let types = serde_json::json!({
+            "version": 1,
+            "flat": self.style.format == Format::Flat,
+            "precise": self.style.decimals == Decimals::Precise,
+            "types": table.columns.iter().map(|column| &column.ty).collect::<Vec<_>>(),
+        });
+        let types = records.text(&types.to_string());
+        records.header("mightyetl.types", types);
         records.push(topic, key, value);
         Ok(())
     }
@@ -139,7 +149,7 @@ pub(super) fn wrapped(
     Ok(Some(start..out.len()))
 }
 
-pub(super) fn message_schemas() -> Schemas {
+pub(super) fn message_schemas() -> (Schema, Schema) {
     let prefix = field("prefix", "string").optional();
     let message = structure([prefix.clone(), field("content", "bytes").optional()]);
     let value = structure([
@@ -149,11 +159,10 @@ pub(super) fn message_schemas() -> Schemas {
         transaction_schema(),
         message.debezium("connector.postgresql.Message").field("message"),
     ]);
-    Schemas {
-        key: structure([prefix]).debezium("connector.postgresql.MessageKey").opening(),
-        value: value.debezium("connector.postgresql.MessageValue").opening(),
-        partial_value: String::new(),
-    }
+    (
+        structure([prefix]).debezium("connector.postgresql.MessageKey"),
+        value.debezium("connector.postgresql.MessageValue"),
+    )
 }
 
 fn schema_change_schemas(source: &source::TablePart) -> (String, String) {
@@ -167,6 +176,6 @@ fn schema_change_schemas(source: &source::TablePart) -> (String, String) {
     ]);
     let rest = [array(column).field("columns"), array(plain("string")).field("key"), field("ts_ms", "int64")];
     let value = structure([source.schema()].into_iter().chain(name.clone()).chain(rest));
-    let opening = |schema: super::schema::Schema, name| schema.named(name).version(1).opening();
+    let opening = |schema: Schema, name| schema.named(name).version(1).opening();
     (opening(structure(name), "mightyetl.SchemaChangeKey"), opening(value, "mightyetl.SchemaChange"))
 }

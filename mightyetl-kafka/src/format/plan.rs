@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use mightyetl_core::{Cell, Error, Result, Row, Table};
 
+use super::avro::Subjects;
 use super::encoding::Encoding;
 use super::json::{Json, quote};
 use super::schema::{Schema, field, structure};
@@ -16,9 +17,10 @@ pub(crate) struct Plan {
     pub(crate) topic: Arc<Topic>,
     pub(super) source: TablePart,
     /// Each column's `"name":`, and its encoding.
-    fields: Vec<(String, Encoding)>,
+    pub(super) fields: Vec<(String, Encoding)>,
     style: Style,
     pub(super) schemas: Option<Schemas>,
+    pub(super) avro: Option<Box<Subjects>>,
 }
 
 /// What goes in front of each payload.
@@ -32,25 +34,22 @@ pub(super) struct Schemas {
 impl Plan {
     pub(super) fn new(table: Arc<Table>, topic: Arc<Topic>, source: TablePart, style: Style) -> Self {
         let fields = table.columns.iter().map(|column| (quote(&column.name) + ":", Encoding::of_column(column, style)));
-        Self { fields: fields.collect(), table, topic, source, style, schemas: None }
+        Self { fields: fields.collect(), table, topic, source, style, schemas: None, avro: None }
     }
 
-    pub(super) fn row_schemas(&self) -> Schemas {
+    /// The schemas of the key and of the envelope. In one that is `partial`, only the key's columns are required.
+    pub(super) fn row_schemas(&self, partial: bool) -> (Schema, Schema) {
         let (table, topic) = (&self.table, &self.topic.name);
-        let column = |index: usize, partial: bool| {
+        let column = |index: usize| {
             let optional = table.columns[index].nullable || (partial && !table.key.contains(&index));
             Schema::column(&table.columns[index], optional, self.style)
         };
-        let envelope = |partial| {
-            let row = structure((0..table.columns.len()).map(|index| column(index, partial)));
-            let row = row.optional().named(format!("{topic}.Value"));
-            let fields = [row.clone().field("before"), row.field("after"), self.source.schema(), transaction_schema()];
-            let times = ["ts_ms", "ts_us", "ts_ns"].map(|name| field(name, "int64").optional());
-            let fields = fields.into_iter().chain([field("op", "string")]).chain(times);
-            structure(fields).named(format!("{topic}.Envelope")).version(2).opening()
-        };
-        let key = structure(table.key.iter().map(|&index| column(index, false))).named(format!("{topic}.Key"));
-        Schemas { key: key.opening(), value: envelope(false), partial_value: envelope(true) }
+        let row = structure((0..table.columns.len()).map(column)).optional().named(format!("{topic}.Value"));
+        let fields = [row.clone().field("before"), row.field("after"), self.source.schema(), transaction_schema()];
+        let times = ["ts_ms", "ts_us", "ts_ns"].map(|name| field(name, "int64").optional());
+        let fields = fields.into_iter().chain([field("op", "string")]).chain(times);
+        let key = structure(table.key.iter().copied().map(column)).named(format!("{topic}.Key"));
+        (key, structure(fields).named(format!("{topic}.Envelope")).version(2))
     }
 
     /// Appends the key of `row`, without a schema. `earlier` fills in what the source did not send again.
@@ -64,15 +63,18 @@ impl Plan {
     ) -> Result<()> {
         out.push(b'{');
         for &index in &self.table.key {
-            match known(row.cell(index), earlier, index) {
-                Cell::Unchanged => {
-                    return Err(self.blame(index, Error::record("the source did not send a part of the key")));
-                }
-                cell => self.field(index, cell.value(), out, scratch)?,
-            }
+            self.field(index, self.key_part(row, earlier, index)?, out, scratch)?;
         }
         out.close(b'}');
         Ok(())
+    }
+
+    #[inline]
+    pub(super) fn key_part<'a>(&self, row: Row<'a>, earlier: Option<Row<'a>>, index: usize) -> Result<Option<&'a str>> {
+        match known(row.cell(index), earlier, index) {
+            Cell::Unchanged => Err(self.blame(index, Error::record("the source did not send a part of the key"))),
+            cell => Ok(cell.value()),
+        }
     }
 
     /// Appends a key that [`key`](Self::key) has taken, as Kafka Connect shows it in a header: there a precise
@@ -156,13 +158,19 @@ impl Plan {
     }
 
     #[cold]
-    fn blame(&self, index: usize, error: Error) -> Error {
+    pub(super) fn blame(&self, index: usize, error: Error) -> Error {
+        // Avro cannot do without its schema.
+        let remedy = error.remedy().filter(|_| self.avro.is_some());
+        let error = match remedy.map(|remedy| remedy.replace("`schemas: false`", "`format: debezium`")) {
+            Some(remedy) => error.with_remedy(remedy),
+            None => error,
+        };
         error.in_column(&self.table.columns[index].name)
     }
 }
 
 #[inline]
-fn known<'a>(cell: Cell<'a>, earlier: Option<Row<'a>>, index: usize) -> Cell<'a> {
+pub(super) fn known<'a>(cell: Cell<'a>, earlier: Option<Row<'a>>, index: usize) -> Cell<'a> {
     match (cell, earlier) {
         (Cell::Unchanged, Some(earlier)) => earlier.cell(index),
         _ => cell,

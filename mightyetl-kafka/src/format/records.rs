@@ -70,13 +70,16 @@ impl Records {
 
     /// Adds a record for the topic's first partition.
     pub(crate) fn add_first(&mut self, topic: &Arc<Topic>, key: &str, value: Option<&str>) {
-        let [key, value] = [Some(key), value].map(|text| {
-            let start = self.size();
-            self.bytes.extend_from_slice(text?.as_bytes());
-            Some(start..self.size())
-        });
+        let [key, value] = [Some(key), value].map(|text| self.text(text?));
         self.push(topic, key, value);
         self.place(Place::First);
+    }
+
+    /// Appends text for a part of a record.
+    pub(super) fn text(&mut self, text: &str) -> Part {
+        let start = self.size();
+        self.bytes.extend_from_slice(text.as_bytes());
+        Some(start..self.size())
     }
 
     /// Takes back all that was added since it had `len` records and this `size`.

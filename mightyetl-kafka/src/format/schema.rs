@@ -11,28 +11,28 @@ use super::{Style, mysql};
 /// The fields are in the order in which Kafka Connect writes them.
 #[derive(Clone, Default, Serialize)]
 pub(super) struct Schema {
-    r#type: &'static str,
+    pub(super) r#type: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
-    fields: Option<Vec<Schema>>,
+    pub(super) fields: Option<Vec<Schema>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    items: Option<Box<Schema>>,
+    pub(super) items: Option<Box<Schema>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    keys: Option<Box<Schema>>,
+    pub(super) keys: Option<Box<Schema>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    values: Option<Box<Schema>>,
-    optional: bool,
+    pub(super) values: Option<Box<Schema>>,
+    pub(super) optional: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    name: Option<String>,
+    pub(super) name: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    version: Option<u8>,
+    pub(super) version: Option<u8>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    doc: Option<&'static str>,
+    pub(super) doc: Option<&'static str>,
     #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "as_map")]
-    parameters: Vec<(&'static str, String)>,
+    pub(super) parameters: Vec<(&'static str, String)>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    default: Option<Box<RawValue>>,
+    pub(super) default: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    field: Option<String>,
+    pub(super) field: Option<String>,
 }
 
 fn as_map<S: Serializer>(pairs: &[(&str, String)], serializer: S) -> Result<S::Ok, S::Error> {

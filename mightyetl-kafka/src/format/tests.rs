@@ -231,5 +231,7 @@ fn the_flat_format_shows_what_is_gone_as_a_null() {
     assert_eq!(moved, [(some(r#"{"id":1}"#), None), (some(r#"{"id":2}"#), some(r#"{"id":2,"v":"a"}"#))]);
     let keyless = one(FLAT, keyed().with_key([]), Op::Delete, &cells[..2]).unwrap();
     assert_eq!(keyless, [(None, None, vec![r#"mightyetl.deleted={"id":1,"v":"a"}"#.into()])]);
-    assert_eq!(one(FLAT, keyed(), Op::Truncate, &[]).unwrap(), [(None, None, vec!["mightyetl.truncated=".into()])]);
+    let truncate = one(FLAT, keyed(), Op::Truncate, &[]).unwrap();
+    let [(None, None, headers)] = &truncate[..] else { panic!("{truncate:?}") };
+    assert!(headers[0].starts_with("mightyetl.truncated=") && headers[0].ends_with(".1"), "{headers:?}");
 }

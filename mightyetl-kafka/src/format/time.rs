@@ -46,8 +46,19 @@ pub(super) fn iso_timestamp(text: &str, precision: u8, zone: &str, out: &mut Vec
         out.string(text);
         return Ok(());
     };
-    let (year, month, day) = value::civil(at.days);
     out.push(b'"');
+    iso_date(at.days, out);
+    out.push(b'T');
+    clock(at.micros, precision, out);
+    out.raw(zone);
+    out.push(b'"');
+    Ok(())
+}
+
+/// Appends `2024-05-01`.
+#[inline]
+pub(crate) fn iso_date(days: i32, out: &mut Vec<u8>) {
+    let (year, month, day) = value::civil(days);
     if !(0..=9999).contains(&year) {
         out.push(if year < 0 { b'-' } else { b'+' });
     }
@@ -56,13 +67,7 @@ pub(super) fn iso_timestamp(text: &str, precision: u8, zone: &str, out: &mut Vec
         out.integer(year / 10_000);
     }
     let [century, year, month, day] = [year / 100 % 100, year % 100, month.into(), day.into()].map(two_digits);
-    out.extend_from_slice(&[
-        century[0], century[1], year[0], year[1], b'-', month[0], month[1], b'-', day[0], day[1], b'T',
-    ]);
-    clock(at.micros, precision, out);
-    out.raw(zone);
-    out.push(b'"');
-    Ok(())
+    out.extend_from_slice(&[century[0], century[1], year[0], year[1], b'-', month[0], month[1], b'-', day[0], day[1]]);
 }
 
 /// Appends `"10:00:00Z"`.
@@ -74,7 +79,8 @@ pub(super) fn utc_time(text: &str, out: &mut Vec<u8>) -> Result<(), Invalid> {
     Ok(())
 }
 
-fn clock(micros: i64, precision: u8, out: &mut Vec<u8>) {
+/// Appends `10:00:00.5`, with at least `precision` digits of the fraction.
+pub(crate) fn clock(micros: i64, precision: u8, out: &mut Vec<u8>) {
     let (seconds, fraction) = (micros / SECOND, micros % SECOND);
     let [hour, minute, second] = [seconds / 3600, seconds / 60 % 60, seconds % 60].map(two_digits);
     out.extend_from_slice(&[hour[0], hour[1], b':', minute[0], minute[1], b':', second[0], second[1], b'.']);
