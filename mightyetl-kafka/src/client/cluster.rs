@@ -1,19 +1,18 @@
 //! Finds, creates and deletes topics. Every call blocks.
 
-use std::cell::Cell;
 use std::collections::HashMap;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use futures_executor::block_on;
 use mightyetl_core::{Error, Result};
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::client::Client;
 use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
 use rdkafka::producer::{BaseProducer, Producer};
 
-use super::{Connection, Observer};
+use super::{Closer, Connection, Observer};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(6);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -56,50 +55,32 @@ pub(crate) fn clash_key(topic: &str) -> String {
     topic.replace('.', "_")
 }
 
+/// Whether a topic's name can have this character.
+pub(crate) fn is_legal(character: char) -> bool {
+    character.is_ascii_alphanumeric() || matches!(character, '.' | '_' | '-')
+}
+
 pub(crate) struct Cluster {
     /// Asks for metadata. An admin client cannot be polled, so it would never say why a connection fails.
     probe: BaseProducer<Observer>,
     admin: AdminClient<Observer>,
     /// librdkafka's in-process broker leaves admin requests unanswered, and creates any topic that is asked about.
     is_mock: bool,
-    closing: Cell<Option<Closing>>,
-}
-
-/// A thread that closes a client. It is waited for, as the process must not exit under it.
-struct Closing(Option<JoinHandle<()>>);
-
-impl Drop for Closing {
-    fn drop(&mut self) {
-        _ = self.0.take().map(JoinHandle::join);
-    }
+    closer: Closer,
 }
 
 impl Cluster {
     pub(crate) fn connect(connection: &Connection) -> Result<Self> {
         let fixed = [("isolation.level", "read_uncommitted"), ("allow.auto.create.topics", "true")];
         let probe: BaseProducer<Observer> = connection.client(&[], &fixed)?;
-        let (started, mut patience) = (Instant::now(), Duration::from_millis(250));
-        let id = loop {
-            let id = probe.client().fetch_cluster_id(patience);
-            if id.is_some() || probe.client().fetch_metadata(None, patience).is_ok() {
-                break id;
-            }
-            probe.poll(Duration::from_millis(10));
-            let cause = format!("cannot connect to Kafka at {}", connection.brokers);
-            probe.context().healthy().map_err(|error| error.context(&cause))?;
-            if started.elapsed() > CONNECT_TIMEOUT {
-                let remedy = "check `brokers`, that a broker is running there, and `security.protocol` in `properties`";
-                return Err(probe.context().transient(&cause).with_remedy(remedy));
-            }
-            patience = Duration::from_millis(500);
-        };
+        let id = reach(connection, probe.client(), |wait| probe.poll(wait))?;
         let is_mock = id.is_some_and(|id| id.starts_with("mockCluster"));
-        Ok(Self { probe, admin: connection.client(&[], &[])?, is_mock, closing: Cell::default() })
+        Ok(Self { probe, admin: connection.client(&[], &[])?, is_mock, closer: Closer::default() })
     }
 
     /// Closes a consumer in the background, as that takes it 100 ms.
     pub(crate) fn close_later(&self, consumer: BaseConsumer<Observer>) {
-        self.closing.set(Some(Closing(std::thread::Builder::new().spawn(|| drop(consumer)).ok())));
+        self.closer.close(consumer);
     }
 
     /// Looks topics up without creating them. A missing one that could not be created beside another is an error.
@@ -200,6 +181,16 @@ impl Cluster {
             .map_err(|error| self.explain(&format!("cannot delete the Kafka topic {name}"), &error))
     }
 
+    /// Says whether there was such a group.
+    pub(crate) fn delete_group(&self, name: &str) -> Result<bool> {
+        let failed = |error| self.explain(&format!("cannot delete the consumer group {name}"), &error);
+        match block_on(self.admin.delete_groups(&[name], &options())).map_err(failed)?.pop() {
+            Some(Ok(_)) => Ok(true),
+            None | Some(Err((_, Code::GroupIdNotFound))) => Ok(false),
+            Some(Err((_, code))) => Err(failed(KafkaError::AdminOp(code))),
+        }
+    }
+
     /// The end of a topic's first partition, counting the records of open transactions.
     pub(crate) fn end(&self, name: &str) -> Result<i64> {
         let watermarks = self.probe.client().fetch_watermarks(name, 0, REQUEST_TIMEOUT);
@@ -244,6 +235,29 @@ impl Cluster {
     fn explain(&self, doing: &str, error: &KafkaError) -> Error {
         self.poll();
         self.probe.context().explain(doing, error)
+    }
+}
+
+/// Waits until a broker answers, and returns the cluster's id. Only while it is polled does a client say what fails.
+pub(crate) fn reach(
+    connection: &Connection,
+    client: &Client<Observer>,
+    poll: impl Fn(Duration),
+) -> Result<Option<String>> {
+    let (started, mut patience) = (Instant::now(), Duration::from_millis(250));
+    loop {
+        let id = client.fetch_cluster_id(patience);
+        if id.is_some() || client.fetch_metadata(None, patience).is_ok() {
+            return Ok(id.or_else(|| client.fetch_cluster_id(patience)));
+        }
+        poll(Duration::from_millis(10));
+        let cause = format!("cannot connect to Kafka at {}", connection.brokers);
+        client.context().healthy().map_err(|error| error.context(&cause))?;
+        if started.elapsed() > CONNECT_TIMEOUT {
+            let remedy = "check `brokers`, that a broker is running there, and `security.protocol` in `properties`";
+            return Err(client.context().transient(&cause).with_remedy(remedy));
+        }
+        patience = Duration::from_millis(500);
     }
 }
 

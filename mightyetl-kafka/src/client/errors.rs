@@ -4,10 +4,13 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use mightyetl_core::{Error, Result};
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::consumer::ConsumerContext;
+use rdkafka::consumer::{BaseConsumer, ConsumerContext, Rebalance};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 use rdkafka::{ClientContext, Message, Offset};
+
+/// Hears of a rebalance before it takes effect.
+pub(crate) type OnRebalance = Box<dyn Fn(&Rebalance<'_>) + Send + Sync>;
 
 /// The context of every client. It hears something only while its client is polled.
 #[derive(Default)]
@@ -15,9 +18,14 @@ pub(crate) struct Observer {
     /// Often the only place where the reason for a timeout shows.
     last_message: Mutex<Option<String>>,
     failure: OnceLock<Error>,
+    on_rebalance: OnceLock<OnRebalance>,
 }
 
 impl Observer {
+    pub(crate) fn on_rebalance(&self, hear: OnRebalance) {
+        _ = self.on_rebalance.set(hear);
+    }
+
     /// Fails once a record was not delivered, or the client can no longer work.
     pub(crate) fn healthy(&self) -> Result<()> {
         self.failure.get().cloned().map_or(Ok(()), Err)
@@ -103,7 +111,13 @@ impl ProducerContext for Observer {
     }
 }
 
-impl ConsumerContext for Observer {}
+impl ConsumerContext for Observer {
+    fn pre_rebalance(&self, _: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        if let Some(hear) = self.on_rebalance.get() {
+            hear(rebalance);
+        }
+    }
+}
 
 /// The error for a code of the brokers' or of librdkafka's.
 pub(crate) fn sort(code: Code, cause: &str) -> Error {
@@ -118,6 +132,13 @@ pub(crate) fn sort(code: Code, cause: &str) -> Error {
         Code::TransactionalIdAuthorizationFailed => {
             "allow this user Write on the transactional ids that start with `mightyetl-checkpoint.`"
         }
+        Code::GroupAuthorizationFailed => {
+            "allow this user Read and Describe on the groups that start with `group`, and Delete for `mightyetl drop`"
+        }
+        Code::InvalidSessionTimeout => {
+            "set `session.timeout.ms` in `properties` to what the brokers' `group.min.session.timeout.ms` allows"
+        }
+        Code::InconsistentGroupProtocol => "set `group` to a name that no other program uses",
         Code::ClusterAuthorizationFailed => "allow this user IdempotentWrite on the cluster",
         Code::UnsupportedFeature | Code::UnsupportedVersion | Code::UnsupportedForMessageFormat => {
             "set `delivery: at_least_once` if the brokers have no transactions"

@@ -1,15 +1,18 @@
 //! What every librdkafka client needs: its settings, its errors, and a thread to block on.
 
+mod closer;
 mod cluster;
 mod errors;
 mod properties;
 
 use mightyetl_core::{Error, Result};
 use rdkafka::config::FromClientConfigAndContext;
+use rdkafka::consumer::BaseConsumer;
 use tokio::sync::oneshot;
 
-pub(crate) use self::cluster::{Cluster, Layout, Topic, clash_key};
-pub(crate) use self::errors::{Observer, sort};
+pub(crate) use self::closer::{Adopted, Closer};
+pub(crate) use self::cluster::{Cluster, Layout, Topic, clash_key, is_legal, reach};
+pub(crate) use self::errors::{Observer, OnRebalance, sort};
 pub(crate) use self::properties::Properties;
 
 /// How to reach a cluster.
@@ -20,6 +23,47 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
+    /// Everything that is wrong with it, whatever the brokers say.
+    pub(crate) fn problems(&self) -> impl Iterator<Item = Error> {
+        let flaws = [
+            (self.brokers.trim().is_empty(), "`brokers` is empty", "name a broker, such as localhost:9092"),
+            (self.brokers.contains('@'), "`brokers` takes no credentials", "set them in `properties`"),
+        ];
+        let flaws = flaws.into_iter().filter(|(is_wrong, ..)| *is_wrong);
+        self.properties.problems().chain(flaws.map(|(_, cause, remedy)| Error::config(cause).with_remedy(remedy)))
+    }
+
+    /// Makes a consumer that neither commits offsets nor creates topics by itself.
+    pub(crate) fn consumer(
+        &self,
+        group: &str,
+        defaults: &[(&str, &str)],
+        fixed: &[(&str, &str)],
+    ) -> Result<BaseConsumer<Observer>> {
+        let passive = [
+            ("group.id", group),
+            ("enable.auto.commit", "false"),
+            ("enable.auto.offset.store", "false"),
+            ("allow.auto.create.topics", "false"),
+        ];
+        self.client(defaults, &[&passive, fixed].concat())
+    }
+
+    /// Makes a consumer of committed records, with bounded memory.
+    pub(crate) fn reader(&self, group: &str, fixed: &[(&str, &str)]) -> Result<BaseConsumer<Observer>> {
+        let defaults = [
+            ("queued.max.messages.kbytes", "4096"),
+            ("queued.min.messages", "20000"),
+            // These count bytes before decompression. A larger batch still comes, alone.
+            ("max.partition.fetch.bytes", "262144"),
+            ("fetch.queue.backoff.ms", "2"),
+            // A partition that goes on after a pause waits for the fetch under way.
+            ("fetch.wait.max.ms", "100"),
+            ("fetch.error.backoff.ms", "50"),
+        ];
+        self.consumer(group, &defaults, &[&[("isolation.level", "read_committed")], fixed].concat())
+    }
+
     /// Makes a client. The user's properties override `defaults`, and `fixed` overrides them.
     pub(crate) fn client<C>(&self, defaults: &[(&str, &str)], fixed: &[(&str, &str)]) -> Result<C>
     where

@@ -24,7 +24,7 @@ const GUARDED: [(&str, &[&str], &str); 8] = [
     ("enable.idempotence", &["true", "t", "1"], "retries would repeat and reorder records"),
     ("transactional.id", &[], "it is made from the pipeline's name and `topic_prefix`"),
     ("bootstrap.servers", &[], "the brokers are set with `brokers`"),
-    ("isolation.level", &["read_committed"], "an aborted checkpoint must never be read"),
+    ("isolation.level", &["read_committed"], "an aborted record must never be read"),
     ("queuing.strategy", &["fifo"], "records must stay in order"),
     ("test.mock.num.brokers", &[], "records would never reach the brokers"),
     (
@@ -32,6 +32,16 @@ const GUARDED: [(&str, &[&str], &str); 8] = [
         &["murmur2_random", "murmur2", "consistent_random", "consistent", "fnv1a_random", "fnv1a"],
         "the changes of one key must share a partition",
     ),
+];
+
+/// Properties that a source sets itself, and why.
+const CONSUMERS_OWN: [(&str, &str); 6] = [
+    ("group.id", "the group is set with `group`"),
+    ("auto.offset.reset", "the first position is set with `start`"),
+    ("enable.auto.commit", "positions are kept by the targets"),
+    ("enable.partition.eof", "the source finds the ends itself"),
+    ("partition.assignment.strategy", "shards are dealt out with `cooperative-sticky`"),
+    ("group.protocol", "the group uses the classic protocol"),
 ];
 
 #[derive(Clone, Default)]
@@ -58,16 +68,19 @@ impl Properties {
     pub(crate) fn problems(&self) -> impl Iterator<Item = Error> {
         self.iter().filter_map(|(name, value)| match GUARDED.iter().find(|(guarded, ..)| *guarded == name) {
             Some((_, allowed, why)) => {
-                (!allowed.iter().any(|allowed| allowed.eq_ignore_ascii_case(value))).then(|| {
-                    Error::config(format!("the Kafka property `{name}` cannot be set like this: {why}"))
-                        .with_remedy("remove it from `properties`")
-                })
+                (!allowed.iter().any(|allowed| allowed.eq_ignore_ascii_case(value))).then(|| guarded(name, why))
             }
             None => {
                 let config = rdkafka::ClientConfig::new().set(name, value).create_native_config();
                 config.err().map(|error| self.refusal(error))
             }
         })
+    }
+
+    /// Every further property that a source cannot leave to the user.
+    pub(crate) fn consumer_problems(&self) -> impl Iterator<Item = Error> {
+        let set = CONSUMERS_OWN.iter().filter(|(name, _)| self.0.contains_key(*name));
+        set.map(|(name, why)| guarded(name, why))
     }
 
     /// Rewords librdkafka's refusal of a configuration, which quotes values.
@@ -93,6 +106,11 @@ impl Properties {
             }
         }
     }
+}
+
+fn guarded(name: &str, why: &str) -> Error {
+    Error::config(format!("the Kafka property `{name}` cannot be set like this: {why}"))
+        .with_remedy("remove it from `properties`")
 }
 
 fn invalid(name: &str) -> Error {
