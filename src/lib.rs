@@ -6,7 +6,7 @@
 //! | Feature | Adds |
 //! | --- | --- |
 //! | `postgres` (default) | `PgSource` and `PgTarget` |
-//! | `kafka` (default) | `KafkaTarget`, and compiles librdkafka |
+//! | `kafka` (default) | `KafkaSource`, `KafkaTarget`, and compiles librdkafka |
 //! | `kafka-ssl`, `kafka-ssl-vendored` | TLS and SCRAM for Kafka, on the system's OpenSSL or a bundled one |
 //! | `kafka-gssapi` | Kerberos for Kafka |
 //! | `mysql` | `MySqlSource` and `MySqlTarget`, for MySQL and MariaDB |
@@ -37,7 +37,7 @@ pub use mightyetl_connectors::sql::{self, SqlSource, SqlStep};
 pub use mightyetl_connectors::sqlite::{self, SqliteTarget};
 pub use mightyetl_core::*;
 #[cfg(feature = "kafka")]
-pub use mightyetl_kafka::{self as kafka, KafkaLetters, KafkaTarget};
+pub use mightyetl_kafka::{self as kafka, KafkaLetters, KafkaSource, KafkaTarget};
 #[cfg(feature = "postgres")]
 pub use mightyetl_pg::{self as postgres, PgLetters, PgSource, PgTarget};
 
@@ -50,7 +50,7 @@ pub fn registry() -> Registry {
     #[cfg(feature = "mysql")]
     let registry = registry.source("mysql", MySqlSource::checked).target("mysql", Ok::<MySqlTarget, _>);
     #[cfg(feature = "kafka")]
-    let registry = registry.target("kafka", Ok::<KafkaTarget, _>);
+    let registry = registry.source("kafka", Ok::<KafkaSource, _>).target("kafka", Ok::<KafkaTarget, _>);
     #[cfg(feature = "http")]
     let registry = (registry.source("http", HttpSource::checked))
         .step("http", HttpSource::into_step)

@@ -2,6 +2,7 @@
 //!
 //! [`KafkaTarget`] delivers exactly once by default: each commit is a Kafka transaction that carries the checkpoint.
 //! Its topics, keys and events are Debezium's, so that existing consumers keep working.
+//! [`KafkaSource`] turns them back into typed changes, and scales out as a consumer group.
 //!
 //! The crate features `ssl` and `ssl-vendored` add TLS and SCRAM, `gssapi` adds Kerberos, and `avro` the client
 //! for a [`SchemaRegistry`].
@@ -10,8 +11,10 @@ mod avro;
 mod client;
 mod format;
 mod producer;
+mod source;
 mod target;
 
 pub use avro::SchemaRegistry;
 pub use format::{Decimals, Format};
+pub use source::{KafkaSource, Start};
 pub use target::{Delivery, KafkaLetters, KafkaTarget};
