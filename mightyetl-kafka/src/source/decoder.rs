@@ -66,8 +66,6 @@ pub(crate) enum Decoded {
         /// Whether its writer puts it into every partition that has rows of the table, as our target does.
         everywhere: bool,
     },
-    /// As `Done`, and the partition has ended for good. Once all have, the source has finished.
-    Ended,
 }
 
 /// Makes changes of the records of one shard. Batches are sent in the order in which they were filled.

@@ -154,7 +154,7 @@ impl Desk {
 }
 
 /// The error for a call of a consumer's.
-pub(super) fn explain(consumer: &BaseConsumer<Observer>, doing: &str, error: &KafkaError) -> Error {
+pub(crate) fn explain(consumer: &BaseConsumer<Observer>, doing: &str, error: &KafkaError) -> Error {
     let explained = consumer.context().explain(doing, error);
     match error.rdkafka_error_code() {
         Some(Code::TopicAuthorizationFailed) => {
@@ -179,7 +179,6 @@ fn add<'l>(list: &'l mut TopicPartitionList, partition: &Partition, offset: Offs
 /// How many offsets of these partitions are not yet durable in every target.
 pub(super) fn lag(bounds: &Bounds, held: &Resume) -> u64 {
     let behind = bounds.iter().map(|(partition, offsets)| match held.position(&partition.lane()) {
-        Some(position) if Place::of(position).is_ok_and(|place| place.ended) => 0,
         Some(position) => (offsets.end as u64).saturating_sub(position.offset.0),
         None => (offsets.end - offsets.start).max(0) as u64,
     });

@@ -16,7 +16,7 @@ use tokio::sync::{oneshot, watch};
 
 use super::desk::{Bounds, Desk, explain, lag};
 use super::{KafkaSource, Settings};
-use crate::client::{Cluster, Layout, OnRebalance, Topic, on_thread};
+use crate::client::{Cluster, Connection, Layout, OnRebalance, Topic, on_thread};
 
 const MOST_SHARDS_BY_DEFAULT: usize = 8;
 /// For a source whose topics do not exist yet.
@@ -103,13 +103,13 @@ fn fixed(settings: &Settings, topic: &Topic) -> Result<u32> {
 }
 
 /// The shards that are open in this instance, once for each source that has one open.
-pub(super) type OpenShards = Arc<Mutex<Vec<u32>>>;
+pub(crate) type OpenShards = Arc<Mutex<Vec<u32>>>;
 
 /// Keeps a shard from being handed on while it is open here.
-pub(super) struct Tenancy(OpenShards, u32);
+pub(crate) struct Tenancy(OpenShards, u32);
 
 impl Tenancy {
-    pub(super) fn new(open: &OpenShards, shard: u32) -> Self {
+    pub(crate) fn new(open: &OpenShards, shard: u32) -> Self {
         open.lock().expect("nothing panics under this lock").push(shard);
         Self(open.clone(), shard)
     }
@@ -122,8 +122,16 @@ impl Drop for Tenancy {
     }
 }
 
+/// A consumer group, and the topic whose partitions it deals out. No record of that is fetched.
+pub(crate) struct Circle {
+    pub(crate) connection: Connection,
+    pub(crate) group: String,
+    pub(crate) topic: String,
+    pub(crate) session: Duration,
+}
+
 /// A member of the group, on a thread of its own. Dropping it leaves the group.
-pub(super) struct Member {
+pub(crate) struct Member {
     shards: watch::Receiver<BTreeSet<u32>>,
     ended: oneshot::Receiver<Result<()>>,
     stop: Arc<AtomicBool>,
@@ -131,6 +139,12 @@ pub(super) struct Member {
 
 impl Member {
     fn start(settings: Arc<Settings>, open: OpenShards, pipeline: &Context) -> Self {
+        let (connection, group, topic) =
+            (settings.connection.clone(), settings.members_group(), settings.shards_topic());
+        Self::enter(Circle { connection, group, topic, session: settings.session }, open, pipeline)
+    }
+
+    pub(crate) fn enter(circle: Circle, open: OpenShards, pipeline: &Context) -> Self {
         let ((ours, shards), (end, ended)) = (watch::channel(BTreeSet::new()), oneshot::channel());
         let (stop, patience) = (Arc::new(AtomicBool::new(false)), pipeline.limits().stop_timeout);
         let stopped = stop.clone();
@@ -154,14 +168,14 @@ impl Member {
         };
         // If the thread cannot start, both channels close.
         drop(on_thread(move || {
-            _ = end.send(attend(&settings, Box::new(on_rebalance), &stopped));
+            _ = end.send(attend(&circle, Box::new(on_rebalance), &stopped));
             Ok(())
         }));
         Self { shards, ended, stop }
     }
 
     /// Waits for the first assignment, which may be empty.
-    async fn joined(&mut self) -> Result<watch::Receiver<BTreeSet<u32>>> {
+    pub(crate) async fn joined(&mut self) -> Result<watch::Receiver<BTreeSet<u32>>> {
         match self.shards.changed().await {
             Ok(()) => Ok(self.shards.clone()),
             Err(_) => {
@@ -196,7 +210,7 @@ impl Member {
         Error::transient("this instance is no longer the only one in its consumer group")
     }
 
-    pub(super) async fn leave(mut self) {
+    pub(crate) async fn leave(mut self) {
         self.stop.store(true, Ordering::Relaxed);
         // Without a broker, the session runs out instead.
         _ = tokio::time::timeout(Duration::from_secs(3), &mut self.ended).await;
@@ -210,8 +224,8 @@ impl Drop for Member {
 }
 
 /// Stays in the group until told to stop.
-fn attend(settings: &Settings, on_rebalance: OnRebalance, stop: &AtomicBool) -> Result<()> {
-    let (group, session) = (settings.members_group(), settings.session.as_millis().to_string());
+fn attend(circle: &Circle, on_rebalance: OnRebalance, stop: &AtomicBool) -> Result<()> {
+    let (group, session) = (&circle.group, circle.session.as_millis().to_string());
     // Members hear of a rebalance by their heartbeats.
     let defaults = [("session.timeout.ms", session.as_str()), ("heartbeat.interval.ms", "500")];
     let fixed = [
@@ -219,12 +233,15 @@ fn attend(settings: &Settings, on_rebalance: OnRebalance, stop: &AtomicBool) -> 
         ("partition.assignment.strategy", "cooperative-sticky"),
         ("auto.offset.reset", "latest"),
     ];
-    let consumer = settings.connection.consumer(&group, &defaults, &fixed)?;
+    let consumer = circle.connection.consumer(group, &defaults, &fixed)?;
     consumer.context().on_rebalance(on_rebalance);
     let failed = |error| explain(&consumer, &format!("cannot join the consumer group {group}"), &error);
-    consumer.subscribe(&[&settings.shards_topic()]).map_err(failed)?;
+    consumer.subscribe(&[&circle.topic]).map_err(failed)?;
     while !stop.load(Ordering::Relaxed) {
-        if let Some(Err(error)) = consumer.poll(POLL) {
+        let polled = consumer.poll(POLL);
+        if matches!(polled, Some(Ok(_))) {
+            _ = consumer.assignment().and_then(|ours| consumer.pause(&ours));
+        } else if let Some(Err(error)) = polled {
             let is_over = consumer.client().fatal_error().is_some();
             let error = failed(error);
             if is_over || !error.is_transient() {

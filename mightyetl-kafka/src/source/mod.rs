@@ -6,7 +6,6 @@ mod events;
 mod group;
 mod place;
 mod reader;
-mod scan;
 mod session;
 mod start;
 mod topics;
@@ -22,8 +21,9 @@ use serde::Deserialize;
 
 pub(crate) use self::decoder::{Decoded, Decoder, Decoding, Record};
 use self::desk::Desk;
-use self::group::{KafkaGroup, OpenShards};
-pub(crate) use self::scan::scan;
+pub(crate) use self::desk::explain;
+use self::group::KafkaGroup;
+pub(crate) use self::group::{Circle, Member, OpenShards, Tenancy};
 use self::session::Session;
 pub use self::start::Start;
 use self::topics::Topics;
@@ -71,8 +71,6 @@ pub struct KafkaSource {
     #[schemars(with = "std::collections::BTreeMap<String, String>")]
     properties: Properties,
     #[serde(skip)]
-    decoding: Option<Arc<dyn Decoding>>,
-    #[serde(skip)]
     state: State,
 }
 
@@ -104,20 +102,15 @@ impl fmt::Debug for State {
 impl KafkaSource {
     /// A source for the cluster at `brokers`: one or more `host:port`, separated by commas.
     pub fn new(brokers: impl Into<String>) -> Self {
-        Self::connected(Connection { brokers: brokers.into(), properties: Properties::default() })
-    }
-
-    pub(crate) fn connected(Connection { brokers, properties }: Connection) -> Self {
         Self {
-            brokers,
+            brokers: brokers.into(),
             topics: Vec::new(),
             topic_prefix: None,
             start: Start::default(),
             group: None,
             shards: None,
             truncates: true,
-            properties,
-            decoding: None,
+            properties: Properties::default(),
             state: State::default(),
         }
     }
@@ -159,11 +152,6 @@ impl KafkaSource {
         self
     }
 
-    /// Reads its records in another way than as events.
-    pub(crate) fn decoding(self, decoding: Arc<dyn Decoding>) -> Self {
-        Self { decoding: Some(decoding), ..self }
-    }
-
     /// The source of one shard, which this one's group hands out.
     fn for_shard(&self, shard: Shard) -> Self {
         let State { open, closer, .. } = &self.state;
@@ -188,7 +176,7 @@ impl KafkaSource {
         }
         let prefixed = self.topic_prefix.iter().map(|prefix| format!("{prefix}.*"));
         let topics = Topics::new(&self.topics.iter().cloned().chain(prefixed).collect::<Vec<_>>());
-        let decoding = self.decoding.clone().map_or_else(|| self.events(), Ok);
+        let decoding = self.events();
         let time = |name| Some(Duration::from_millis(self.properties.number(name).ok()?? as u64));
         match (topics, decoding) {
             (Ok(topics), Ok(decoding)) if problems.is_empty() => Ok(Arc::new(Settings {

@@ -61,8 +61,6 @@ pub(super) struct Place {
     /// The latest truncate that it has passed, by its offset in partition 0.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) passed: Option<i64>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(super) ended: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -125,12 +123,12 @@ mod tests {
     fn format_1_opens_and_is_what_we_write() {
         let detail = r#"{"version":1,"last":[6,1700000000000],"halt":{"waiting":99},"passed":2}"#;
         let (last, halt) = (Some((6, Some(1_700_000_000_000))), Some(Halt::Waiting(99)));
-        let place = Place { next: 8, last, halt, passed: Some(2), ended: false };
+        let place = Place { next: 8, last, halt, passed: Some(2) };
         assert_eq!(place.position(), Position::new(Offset(8, 1), detail));
         assert_eq!(Place::of(&place.position()).unwrap(), place);
         assert!(Place::of(&Position::new(8, r#"{"version":2}"#)).is_err());
 
-        let note = r#"{"version":1,"epoch":3,"ended":true}"#;
+        let note = r#"{"version":1,"epoch":3,"passed":2}"#;
         assert_eq!(Place::of_note(5, note, 3).unwrap().note(3), note);
         assert_eq!([Place::of_note(5, note, 4), Place::of_note(5, "", 3)], [None, None]);
     }

@@ -97,7 +97,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Reads the partitions in `bounds`, and those that are `found` later, until a finite source has ended.
+    /// Reads the partitions in `bounds`, and those that are `found` later, for ever, unless it is a preview.
     pub(super) async fn run(mut self, from: &Resume, bounds: Bounds, mut found: mpsc::Receiver<Bounds>) -> Result<()> {
         let context = self.out.context();
         for (partition, place, offsets) in start::places(from, bounds, self.desk.settings.start, self.out).await? {
@@ -140,11 +140,7 @@ impl<'a> Reader<'a> {
                 self.add(partition, place, offsets)?;
             }
             self.skip_gaps().await?;
-            let has_ended = match context.is_preview() {
-                true => !self.is_behind(),
-                false => context.source_catalog().finite && self.cursors.iter().all(|cursor| cursor.place.ended),
-            };
-            if has_ended {
+            if context.is_preview() && !self.is_behind() {
                 return self.send(false).await;
             }
             if !self.is_caught_up && !self.is_behind() {
@@ -165,7 +161,7 @@ impl<'a> Reader<'a> {
         self.cursors.push(Cursor { partition, lane, place, goal: offsets.end, is_fetched: false, discarded: 0 });
         // The last record is read again, to see that it is still the same.
         let last = place.last.map(|(offset, _)| offset).filter(|last| offsets.contains(last));
-        if place.ended { Ok(()) } else { self.fetch(index, Some(last.unwrap_or(place.next))) }
+        self.fetch(index, Some(last.unwrap_or(place.next)))
     }
 
     /// Starts to fetch a partition from an offset, or stops.
@@ -182,7 +178,7 @@ impl<'a> Reader<'a> {
     }
 
     fn is_behind(&self) -> bool {
-        !self.is_caught_up && self.cursors.iter().any(|cursor| cursor.place.next < cursor.goal && !cursor.place.ended)
+        !self.is_caught_up && self.cursors.iter().any(|cursor| cursor.place.next < cursor.goal)
     }
 
     async fn take(&mut self, message: &BorrowedMessage<'_>) -> Result<()> {
@@ -204,24 +200,20 @@ impl<'a> Reader<'a> {
                 _ => Ok(()),
             };
         }
-        let ended = loop {
+        loop {
             match self.decoder.decode(&record, &mut self.batch)? {
-                Decoded::Done => break false,
-                Decoded::Ended => break true,
+                Decoded::Done => break,
                 Decoded::Unknown => self.decoder.learn(&record).await?,
                 Decoded::Truncate { table, .. } if !self.desk.settings.truncates || self.out.context().is_preview() => {
                     tracing::info!("passing over a truncate of {}", table.name);
-                    break false;
+                    break;
                 }
                 Decoded::Truncate { table, everywhere } => return self.halt(&record, table, everywhere).await,
             }
-        };
+        }
         let place = &mut self.cursors[self.current].place;
         (place.next, place.last) = (record.offset + 1, Some((record.offset, record.timestamp)));
-        (place.halt, place.ended, self.has_moved) = (None, ended, true);
-        if ended {
-            self.fetch(self.current, None)?;
-        }
+        (place.halt, self.has_moved) = (None, true);
         if self.out.context().limits().is_full(&self.batch) {
             self.send(true).await?;
         }

@@ -72,7 +72,7 @@ pub(super) fn resumed(from: &Resume, partition: &Partition, offsets: &Range<i64>
 fn within(place: Place, partition: &Partition, offsets: &Range<i64>) -> Result<Place> {
     if place.next > offsets.end {
         Err(made_anew(partition))
-    } else if place.next < offsets.start && !place.ended {
+    } else if place.next < offsets.start {
         let (first, last) = (place.next, offsets.start - 1);
         Err(Error::fatal(format!("the offsets {first} to {last} of {partition} were removed before they were read"))
             .with_remedy(format!("raise the topic's retention; then {START_OVER}")))
