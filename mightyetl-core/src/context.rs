@@ -77,6 +77,8 @@ pub struct Context {
     name: Arc<str>,
     checkpoint_name: Arc<str>,
     shard: Option<Shard>,
+    /// Whether the source has a group, even if it is not used.
+    pub(crate) is_divisible: bool,
     pub(crate) limits: Limits,
     pub(crate) catalog: Arc<Catalog>,
     reshaped: Option<Arc<Catalog>>,
@@ -124,6 +126,7 @@ impl Context {
             name: name.into(),
             checkpoint_name: name.into(),
             shard: None,
+            is_divisible: false,
             limits: Limits::default(),
             catalog: Arc::default(),
             reshaped: None,
@@ -161,6 +164,12 @@ impl Context {
     /// same targets meanwhile.
     pub fn shard(&self) -> Option<Shard> {
         self.shard
+    }
+
+    /// Whether a table's definitions may come in any order, as they do from a source that has a [group](crate::Group).
+    /// One that lacks a column, or has a narrower type, is then an older one, and no reason to change the table.
+    pub fn tables_only_grow(&self) -> bool {
+        self.is_divisible || self.shard.is_some()
     }
 
     /// The context of one shard of this pipeline, with a status of its own.

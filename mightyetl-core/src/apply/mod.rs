@@ -3,12 +3,25 @@
 mod collapse;
 mod culprits;
 mod schema;
+mod vacancy;
 
 use std::sync::Arc;
 
 pub use collapse::{Action, Cells, Net, collapse, keeps_key};
 pub use culprits::Culprits;
 pub use schema::{SchemaChanges, refusal, spelling, stale};
+pub use vacancy::Vacancies;
+
+use crate::{Batch, Change};
+
+/// The first of each run of changes that have the same op and definition, and so call for the same preparation.
+pub fn first_of_runs(batch: &Batch) -> impl Iterator<Item = Change<'_>> {
+    let mut latest = None;
+    batch.iter().filter(move |change| {
+        let run = (change.op(), Arc::as_ptr(change.table()).addr());
+        latest.replace(run) != Some(run)
+    })
+}
 
 /// How a target's table takes the rows of a source's. Columns are given by their indexes in the source's table.
 pub trait Destination {

@@ -58,11 +58,12 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(
-        context: Context,
+        mut context: Context,
         source: Box<dyn Source>,
         transforms: Arc<[Arc<dyn Transform>]>,
         outlets: Vec<Outlet>,
     ) -> Self {
+        context.is_divisible = source.group().is_some();
         Self {
             context,
             source,

@@ -11,6 +11,7 @@ pub(crate) mod schema;
 mod server;
 mod sharing;
 mod statement;
+mod turns;
 mod writer;
 
 use std::fmt;
@@ -129,6 +130,14 @@ impl Target for PgTarget {
         Some(self)
     }
 
+    fn twin(&self) -> Option<Box<dyn Target>> {
+        Some(Box::new(Self { url: self.url.clone(), forbid_ddl: self.forbid_ddl.clone(), writer: None, ..*self }))
+    }
+
+    fn isolates(&self, batch: &Batch) -> bool {
+        self.writer.as_ref().is_some_and(|writer| writer.isolates(batch))
+    }
+
     async fn close(&mut self) {
         self.writer = None;
     }
@@ -139,7 +148,7 @@ impl Target for PgTarget {
     }
 
     async fn peek(&self, pipeline: &Context) -> Result<Option<Checkpoint>> {
-        checkpoints::read(&*self.connect().await?, pipeline.name()).await
+        checkpoints::read(&*self.connect().await?, pipeline.checkpoint_name()).await
     }
 
     async fn proof(&self, pipeline: &Context) -> Result<Option<Box<dyn TargetProof>>> {
@@ -150,8 +159,10 @@ impl Target for PgTarget {
 
     async fn remove(&self, pipeline: &Context) -> Result<Vec<String>> {
         let client = self.connect().await?;
-        let removed = checkpoints::remove(&client, pipeline.name()).await?;
-        schema::remove(&client, pipeline.name()).await?;
+        let removed = checkpoints::remove(&client, pipeline.checkpoint_name()).await?;
+        if pipeline.shard().is_none() {
+            schema::remove(&client, pipeline.name()).await?;
+        }
         let database = client.settings().database();
         Ok(Vec::from_iter(removed.then(|| format!("removed the checkpoint from the database {database}"))))
     }

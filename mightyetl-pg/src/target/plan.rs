@@ -116,7 +116,7 @@ impl Plan {
                 }
                 column.point = Some(server.money_point()).filter(|&point| point != ".").map(|it| escaped(it, depth));
             }
-            column.unquotes = server.takes_records
+            column.unquotes = server.mixes_types
                 && source.ty == Type::Json
                 && source.declared_type.is_empty()
                 && !matches!(&*column.base, "json" | "jsonb");

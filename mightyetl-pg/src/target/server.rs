@@ -23,6 +23,9 @@ pub(super) struct Server {
     /// Whether the pipeline's rows are records, as from a file, which may leave columns out or mix types in one.
     #[serde(skip)]
     pub(super) takes_records: bool,
+    /// Whether a column's values may be of mixed types.
+    #[serde(skip)]
+    pub(super) mixes_types: bool,
     #[serde(skip)]
     pub(super) origin: Origin,
 }
@@ -37,7 +40,8 @@ impl Server {
                 1.5::money::text AS money, scale(1::money::numeric) AS money_scale";
         let origin = Origin::of(pipeline.catalog());
         let takes_records = pipeline.catalog().finite && !origin.is_database();
-        let server = Self { takes_records, origin, ..select_one(client, query).await? };
+        let mixes_types = takes_records || pipeline.tables_only_grow() && !origin.is_database();
+        let server = Self { takes_records, mixes_types, origin, ..select_one(client, query).await? };
         if server.version < 12 {
             return Err(Error::fatal(format!("the target is PostgreSQL {}", server.version))
                 .with_remedy("upgrade it to 12 or later"));

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use mightyetl_core::apply::first_of_runs;
 use mightyetl_core::{Batch, Change, Checkpoint, Context, Durable, Error, Op, Result, Table, TableName};
 use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
@@ -13,6 +14,7 @@ use super::pipe::{Catch, Job, Pipe, Tried};
 use super::plan::Plan;
 use super::schema::Tables;
 use super::server::{self, Server, ask};
+use super::turns::{Turn, Turns};
 use super::{ExistingRows, PgTarget, culprits, sharing};
 use crate::Connection;
 use crate::error::from_sql;
@@ -59,6 +61,8 @@ pub(super) struct Writer {
     open: HashMap<TableName, Open>,
     /// `None` outside a transaction.
     work: Option<Work>,
+    /// Set in a shard.
+    turns: Option<Turns>,
     checks_pending: bool,
     /// Batches, each with the place from which its rows are yet to be applied. Their tables are open.
     held: Vec<(Batch, usize)>,
@@ -73,7 +77,7 @@ impl Writer {
         let connection = Arc::new(target.connect().await?);
         let server = Server::inspect(&connection, pipeline).await?;
         server::configure(&connection).await?;
-        let checkpoints = Checkpoints::open(&connection, pipeline.name()).await?;
+        let checkpoints = Checkpoints::open(&connection, pipeline.checkpoint_name()).await?;
         Self::start(target, pipeline, connection, server, checkpoints).await
     }
 
@@ -108,6 +112,7 @@ impl Writer {
             tables,
             open: HashMap::new(),
             work: None,
+            turns: pipeline.shard().map(|_| Turns::new(pipeline.name())),
             checks_pending: false,
             held: Vec::new(),
             held_bytes: 0,
@@ -117,8 +122,25 @@ impl Writer {
         Ok((writer, held))
     }
 
+    /// Whether it is a shard's writer, and a batch may change tables.
+    pub(super) fn isolates(&self, batch: &Batch) -> bool {
+        let changes_tables = |change: Change<'_>| match change.op() {
+            op if op.is_row() => !self.is_open_for(op, change.table()),
+            op => op == Op::Truncate || op.is_notice(),
+        };
+        self.turns.is_some() && (first_of_runs(batch).any(changes_tables) || self.tables.learns_from(batch))
+    }
+
     pub(super) async fn write(&mut self, batch: &Batch) -> Result<()> {
         self.follows_reject &= !self.held.is_empty();
+        if self.isolates(batch) {
+            self.turn_to(Work::Tables).await?;
+        }
+        let learnt = self.tables.learn(batch);
+        if !learnt.is_empty() {
+            self.flush(&[]).await?;
+            learnt.iter().for_each(|table| _ = self.open.remove(table));
+        }
         let changes: Vec<_> = batch.iter().collect();
         // The rows from `start` up to `next` can be applied as they are.
         let (mut start, mut next) = (0, 0);
@@ -148,7 +170,8 @@ impl Writer {
     pub(super) async fn commit(&mut self, at: &Checkpoint) -> Result<Durable> {
         self.flush(&[]).await?;
         self.pipeline.save_rejected().await?;
-        if at.is_finished() {
+        // A shard has built its keys from the start.
+        if at.is_finished() && self.turns.is_none() {
             self.turn_to(Work::Tables).await?;
             self.tables.finish(&self.connection).await?;
             self.open.clear();
@@ -156,6 +179,7 @@ impl Writer {
         self.turn_to(Work::Rows).await?;
         let save = self.checkpoints.advance(at);
         (self.work, self.checks_pending) = (None, false);
+        self.turns.iter_mut().for_each(Turns::ended);
         Ok(Durable::after(self.pipe.request(|answer| Job::Commit(save, answer)).await?))
     }
 
@@ -174,6 +198,7 @@ impl Writer {
         if rows.is_empty() {
             return Ok(());
         }
+        self.take_turn(Turn::Shared).await?;
         self.turn_to(Work::Rows).await?;
         let plan_of = |name: &TableName| &self.open[name].plan;
         self.checks_pending |= self.open.values().any(|open| open.plan.triggered);
@@ -195,7 +220,32 @@ impl Writer {
         Ok(())
     }
 
+    /// In a shard, waits for the others, and takes in what they have done to the tables.
+    async fn take_turn(&mut self, turn: Turn) -> Result<()> {
+        if self.turns.as_ref().is_none_or(|turns| turns.has(turn)) {
+            return Ok(());
+        }
+        self.set_up_for(Work::Tables).await?;
+        let turns = self.turns.as_mut().expect("it was just seen");
+        if turns.take(&self.connection, turn).await? {
+            self.tables.reload(&self.connection).await?;
+            // A plan holds the columns' types, and COPY would misread the binary form of an earlier one.
+            let upserts = self.existing_rows == ExistingRows::Upsert;
+            for open in self.open.values_mut() {
+                open.plan = Arc::new(Plan::load(&self.connection, &self.server, &open.plan.table, upserts).await?);
+            }
+        }
+        Ok(())
+    }
+
     async fn turn_to(&mut self, work: Work) -> Result<()> {
+        if work == Work::Tables {
+            self.take_turn(Turn::Alone).await?;
+        }
+        self.set_up_for(work).await
+    }
+
+    async fn set_up_for(&mut self, work: Work) -> Result<()> {
         match self.work.replace(work) {
             Some(earlier) if earlier == work => return Ok(()),
             Some(_) => {}
@@ -214,7 +264,7 @@ impl Writer {
     fn needs_key(&self, op: Op) -> bool {
         // A repeated key cannot be set aside once the rows are in, and only a database's own copy has none.
         let may_repeat = self.pipeline.keeps_letters() && !self.server.origin.is_database();
-        op != Op::Read || self.existing_rows == ExistingRows::Upsert || may_repeat
+        op != Op::Read || self.existing_rows == ExistingRows::Upsert || may_repeat || self.turns.is_some()
     }
 
     fn is_open_for(&self, op: Op, table: &Arc<Table>) -> bool {
@@ -234,7 +284,9 @@ impl Writer {
         }
         let plan = Arc::new(self.plan(table).await?);
         let admitted = op == Op::Read || self.pipeline.is_copied(&table.name);
-        if admitted {
+        // Once this shard has written, no other could tell its rows from those that were there.
+        let is_first = self.turns.is_some() && !self.tables.is_loaded(&table.name);
+        if admitted || is_first && (self.existing_rows == ExistingRows::Replace || !self.has_rows(&plan).await?) {
             self.admit(&plan).await?;
         }
         self.open.insert(table.name.clone(), Open { plan, keyed, admitted });
@@ -279,7 +331,12 @@ impl Writer {
             self.server.refuse_source(&self.pipeline, &table.name)?;
             self.open.remove(&table.name);
             match change.op() {
-                Op::Schema => self.tables.prepare(&self.connection, table).await?,
+                Op::Schema => {
+                    self.tables.prepare(&self.connection, table).await?;
+                    if self.turns.is_some() {
+                        self.tables.ensure_key(&self.connection, table).await?;
+                    }
+                }
                 Op::Drop => self.tables.dropped(&self.connection, &table.name).await?,
                 _ => {
                     self.prepare(table).await?;

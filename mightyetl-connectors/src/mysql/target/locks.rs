@@ -13,10 +13,11 @@ use crate::mysql::error::{Doing, classify, code};
 const TAKEOVER_PATIENCE: Duration = Duration::from_secs(10);
 /// How many instances can help with a copy.
 const SEATS: u32 = 64;
+const TURNS: [&str; 2] = ["turn of rows", "turn of tables"];
 const NO_SUCH_SESSION: u16 = 1094;
 const NOT_ITS_OWNER: u16 = 1095;
 
-/// The locks of one pipeline in one database.
+/// The locks of one pipeline, or of one of its shards, in one database.
 pub(super) struct Locks {
     pub(super) database: String,
     pub(super) pipeline: String,
@@ -38,6 +39,23 @@ impl Locks {
     /// Takes the lock for DDL, which the server goes on with after its client has died.
     pub(super) async fn take_tables(&self, conn: &mut Conn) -> Result<()> {
         self.take_over(conn, "tables").await
+    }
+
+    /// Waits until no other shard is changing tables. Both sessions hold the turn, as the server goes on with either's
+    /// statement after the client has died.
+    pub(super) async fn take_turn(&self, sessions: [&mut Conn; 2]) -> Result<()> {
+        for (conn, purpose) in sessions.into_iter().zip(TURNS) {
+            // Short waits, so that the session of a client that has gone does not stay in the queue.
+            while !self.take_within(conn, purpose, 1).await? {}
+        }
+        Ok(())
+    }
+
+    pub(super) async fn end_turn(&self, sessions: [&mut Conn; 2]) -> Result<()> {
+        for (conn, purpose) in sessions.into_iter().zip(TURNS) {
+            self.let_go(conn, purpose).await?;
+        }
+        Ok(())
     }
 
     async fn take_over(&self, conn: &mut Conn, purpose: &str) -> Result<()> {
@@ -79,7 +97,11 @@ impl Locks {
     }
 
     async fn take(&self, conn: &mut Conn, purpose: &str) -> Result<bool> {
-        let taken = conn.query_first(format!("SELECT GET_LOCK({}, 0) <=> 1", self.name(purpose))).await;
+        self.take_within(conn, purpose, 0).await
+    }
+
+    async fn take_within(&self, conn: &mut Conn, purpose: &str, seconds: u32) -> Result<bool> {
+        let taken = conn.query_first(format!("SELECT GET_LOCK({}, {seconds}) <=> 1", self.name(purpose))).await;
         Ok(taken.doing("taking a lock")? == Some(true))
     }
 

@@ -140,6 +140,14 @@ impl Target for MySqlTarget {
         Some(self)
     }
 
+    fn twin(&self) -> Option<Box<dyn Target>> {
+        Some(Box::new(Self { url: self.url.clone(), writer: None, ..*self }))
+    }
+
+    fn isolates(&self, batch: &Batch) -> bool {
+        self.writer.as_ref().is_some_and(|writer| writer.isolates(batch))
+    }
+
     async fn close(&mut self) {
         self.writer = None;
     }
@@ -153,7 +161,7 @@ impl Target for MySqlTarget {
     }
 
     async fn peek(&self, pipeline: &Context) -> Result<Option<Checkpoint>> {
-        checkpoints::read(&mut self.connect().await?.0, pipeline.name()).await
+        checkpoints::read(&mut self.connect().await?.0, pipeline.checkpoint_name()).await
     }
 
     async fn proof(&self, pipeline: &Context) -> Result<Option<Box<dyn TargetProof>>> {
@@ -164,11 +172,13 @@ impl Target for MySqlTarget {
     async fn remove(&self, pipeline: &Context) -> Result<Vec<String>> {
         let (mut conn, _) = self.connect().await?;
         let database = self.settings()?.database().to_owned();
-        let locks = Locks { database: database.clone(), pipeline: pipeline.name().into() };
+        let locks = Locks { database: database.clone(), pipeline: pipeline.checkpoint_name().into() };
         locks.take_rows(&mut conn).await?;
         locks.take_tables(&mut conn).await?;
-        let removed = checkpoints::remove(&mut conn, pipeline.name()).await?;
-        schema::remove(&mut conn, pipeline.name()).await?;
+        let removed = checkpoints::remove(&mut conn, pipeline.checkpoint_name()).await?;
+        if pipeline.shard().is_none() {
+            schema::remove(&mut conn, pipeline.name()).await?;
+        }
         Ok(Vec::from_iter(removed.then(|| format!("removed the checkpoint from the database {database}"))))
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use mightyetl_core::apply::Culprits;
+use mightyetl_core::apply::{Culprits, first_of_runs};
 use mightyetl_core::{
     Batch, Change, Checkpoint, Context, Durable, Error, ErrorKind, ExistingRows, Lane, Op, Result, Table, TableName,
 };
@@ -40,6 +40,9 @@ struct Open {
 pub(super) struct Writer {
     session: Session,
     locks: Locks,
+    /// In a shard, the locks by which it takes turns with the others to change tables.
+    turns: Option<Locks>,
+    has_turn: bool,
     server: Arc<Abilities>,
     pipeline: Context,
     existing_rows: ExistingRows,
@@ -66,21 +69,28 @@ impl Writer {
         let ((mut conn, of), (mut for_tables, _)) = tokio::try_join!(target.connect(), target.connect())?;
         let server = Arc::new(Abilities::inspect(&mut conn, of, pipeline).await?);
         server.check_tables(pipeline).into_iter().try_for_each(Err)?;
-        let locks = Locks { database: server.database.clone(), pipeline: pipeline.name().into() };
+        let locks = Locks { database: server.database.clone(), pipeline: pipeline.checkpoint_name().into() };
+        let turns =
+            pipeline.shard().map(|_| Locks { database: server.database.clone(), pipeline: pipeline.name().into() });
         let checkpoints = if !joins {
             locks.take_rows(&mut conn).await?;
             locks.take_tables(&mut for_tables).await?;
-            Checkpoints::open(&mut conn, pipeline.name()).await?
+            Checkpoints::open(&mut conn, pipeline.checkpoint_name()).await?
         } else if locks.enter(&mut conn).await? {
             Checkpoints::join(&mut conn, pipeline.name()).await?
         } else {
             return Ok(None);
         };
+        if let Some(turns) = &turns {
+            turns.take_turn([&mut conn, &mut for_tables]).await?;
+        }
         let tables = Tables::open(for_tables, server.clone(), pipeline, target.schema_changes).await?;
         let held = checkpoints.stored().clone();
-        let writer = Self {
+        let mut writer = Self {
             session: Session::new(conn).await?,
             locks,
+            has_turn: turns.is_some(),
+            turns,
             server,
             pipeline: pipeline.clone(),
             existing_rows: target.existing_rows,
@@ -93,7 +103,37 @@ impl Writer {
             holds_only_inserts: true,
             follows_reject: false,
         };
+        writer.end_turn().await?;
         Ok(Some((writer, held)))
+    }
+
+    /// Whether it is a shard's writer, and a batch may change tables or their records. With a commit to itself, such a
+    /// batch waits for its turn while it holds no row that the DDL of another shard would wait for.
+    pub(super) fn isolates(&self, batch: &Batch) -> bool {
+        let changes_tables = |change: Change<'_>| match change.op() {
+            op if op.is_row() => !self.is_open_for(op, change.table()) || !self.tables.is_current(change.table()),
+            op => is_of_table(op),
+        };
+        self.turns.is_some() && (first_of_runs(batch).any(changes_tables) || self.tables.learns_from(batch))
+    }
+
+    async fn take_turn(&mut self) -> Result<()> {
+        if let Some(turns) = self.turns.as_ref().filter(|_| !self.has_turn) {
+            turns.take_turn([self.session.conn().await?, self.tables.conn()]).await?;
+            self.has_turn = true;
+            self.tables.reload().await?;
+        }
+        Ok(())
+    }
+
+    /// Waits for the commit under way, which stores the records that the next shard reads.
+    async fn end_turn(&mut self) -> Result<()> {
+        match &self.turns {
+            Some(turns) if std::mem::take(&mut self.has_turn) => {
+                turns.end_turn([self.session.conn().await?, self.tables.conn()]).await
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The connection that writes rows, for its locks.
@@ -121,6 +161,10 @@ impl Writer {
 
     pub(super) async fn write(&mut self, batch: &Batch) -> Result<()> {
         self.follows_reject &= !self.held.is_empty();
+        if self.isolates(batch) {
+            self.take_turn().await?;
+        }
+        self.tables.learn(batch);
         let changes: Vec<_> = batch.iter().collect();
         let mut mends = self.prepare(&changes, batch.lane()).await?;
         let may_be_void = self.tables.has_ends(batch.lane());
@@ -171,7 +215,7 @@ impl Writer {
                 && let Some(at) = reached.take()
                 && (self.session.has_writes() || at.epoch() != self.checkpoints.stored().epoch())
             {
-                self.commit(&at).await?.await?;
+                self.save(&at).await?.await?;
             }
             if op == Op::Drop {
                 self.tables.dropped(last, lane, &mut self.session).await?;
@@ -185,6 +229,11 @@ impl Writer {
     }
 
     pub(super) async fn commit(&mut self, at: &Checkpoint) -> Result<Durable> {
+        let durable = self.save(at).await?;
+        self.end_turn().await.map(|()| durable)
+    }
+
+    async fn save(&mut self, at: &Checkpoint) -> Result<Durable> {
         self.flush(&[]).await?;
         self.pipeline.save_rejected().await?;
         let (save, (answer, committed)) = (self.checkpoints.advance(at, self.tables.take_saves()), oneshot::channel());
@@ -282,15 +331,17 @@ impl Writer {
             if !matches!(self.existing_rows, ExistingRows::Append | ExistingRows::Upsert) {
                 return Err(unprepared(table));
             }
-        } else if is_filled && !self.tables.is_loaded(&name) {
+        } else if (is_filled || self.turns.is_some()) && !self.tables.is_loaded(&name) {
+            // Once a shard has written, no other could tell its rows from those that were there.
             match (self.tables.has_rows(&name, &mut self.session, 0).await?, self.existing_rows) {
                 (false, _) => self.tables.set_loaded(&name),
+                (true, ExistingRows::Replace) => self.empty(&plan, true).await?,
+                _ if !is_filled => {}
                 (true, ExistingRows::Refuse) => return Err(ExistingRows::refusal().in_table(&plan.name)),
                 (true, ExistingRows::Upsert) if plan.key.is_empty() => {
                     return Err(ExistingRows::upsert_without_key().in_table(&plan.name));
                 }
                 (true, ExistingRows::Append | ExistingRows::Upsert) => {}
-                (true, ExistingRows::Replace) => self.empty(&plan, true).await?,
             }
         }
         self.open.insert(table.name.clone(), Open { plan: Arc::new(plan), admitted: is_filled, is_outdated: false });

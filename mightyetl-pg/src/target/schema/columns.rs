@@ -5,6 +5,7 @@ use tokio_postgres::Client;
 use tokio_postgres::types::Type as SqlType;
 
 use super::origin::fitted;
+use super::record::Followed;
 use super::{alter, alter_column, attempt, run};
 use crate::error::from_sql;
 use crate::sql::{ident, literal, qualified};
@@ -56,6 +57,13 @@ impl Wanted {
             }),
             numbered: column.numbering.is_some(),
         }
+    }
+
+    /// A column that the table keeps, though these rows come without it.
+    pub(super) fn kept(was: &Followed) -> Self {
+        let Followed { name, ty, default, .. } = was.clone();
+        let (id, collation, backfill) = (None, None, None);
+        Self { id, name, ty, inferred: false, nullable: true, default, collation, backfill, numbered: false }
     }
 
     pub(super) fn type_and_collation(&self) -> String {

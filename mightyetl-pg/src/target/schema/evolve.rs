@@ -103,14 +103,17 @@ pub(super) async fn follow(
 /// Follows an inferred type that later values have corrected, if no value suffers. Returns whether it could.
 async fn reinfer(client: &Client, table: &TableName, column: &Wanted, has: &str) -> Result<bool> {
     let (name, ty) = (ident(&column.name), &column.ty);
-    let has_values = format!("SELECT EXISTS (SELECT FROM {} WHERE {name} IS NOT NULL)", qualified(table));
     let using = match (has, &**ty) {
         ("numeric", "bigint") | ("json", "bigint" | "numeric") => return Ok(true),
-        ("text", _) if !ask(client, &has_values).await? => "NULL".into(),
+        ("text", _) if !has_values(client, table, &column.name).await? => "NULL".into(),
         ("text" | "bigint" | "numeric" | "boolean", "json") => format!("to_json({name})"),
         _ => return Ok(false),
     };
     run(client, &alter_column(table, &column.name, format!("TYPE {ty} USING {using}"))).await.map(|()| true)
+}
+
+pub(super) async fn has_values(client: &Client, table: &TableName, column: &str) -> Result<bool> {
+    ask(client, &format!("SELECT EXISTS (SELECT FROM {} WHERE {} IS NOT NULL)", qualified(table), ident(column))).await
 }
 
 /// Sees to the columns that have lost their names. Returns whether it changed the table.
@@ -181,7 +184,7 @@ async fn drop_and_rename(
 }
 
 /// Whether every value of one declared type becomes the same value of another, as the source's own cast makes it.
-fn widens(old: &str, new: &str) -> bool {
+pub(super) fn widens(old: &str, new: &str) -> bool {
     if let Some((old, new)) = old.strip_suffix("[]").zip(new.strip_suffix("[]")) {
         return widens(old, new);
     }

@@ -11,6 +11,7 @@ mod columns;
 mod complete;
 mod evolve;
 mod extras;
+mod grow;
 mod origin;
 mod record;
 mod types;
@@ -20,9 +21,9 @@ use std::sync::Arc;
 
 pub use mightyetl_core::apply::SchemaChanges;
 pub(crate) use mightyetl_core::apply::spelling;
-use mightyetl_core::apply::{refusal, stale};
+use mightyetl_core::apply::{Vacancies, refusal, stale};
 use mightyetl_core::structure::UserType;
-use mightyetl_core::{Context, Result, Table, TableName};
+use mightyetl_core::{Batch, Context, Result, Table, TableName};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio_postgres::Client;
@@ -61,6 +62,8 @@ pub(crate) struct Tables {
     records: HashMap<TableName, Record>,
     /// The definition that each table was last prepared for, by its name in the source.
     current: HashMap<TableName, Arc<Table>>,
+    /// Set if tables only grow.
+    vacancies: Option<Vacancies>,
 }
 
 impl Tables {
@@ -81,7 +84,26 @@ impl Tables {
             types: Types::new(connection.settings().clone()),
             records: record::load(connection, pipeline.name()).await?,
             current: HashMap::new(),
+            vacancies: pipeline.tables_only_grow().then(Vacancies::default),
         })
+    }
+
+    /// Reads the records as other shards have left them.
+    pub(crate) async fn reload(&mut self, client: &Client) -> Result<()> {
+        self.records = record::load(client, &self.pipeline).await?;
+        Ok(())
+    }
+
+    /// Whether a batch tells more about the type of a column than its definition does.
+    pub(crate) fn learns_from(&self, batch: &Batch) -> bool {
+        self.vacancies.as_ref().is_some_and(|vacancies| vacancies.are_filled_by(batch))
+    }
+
+    /// Returns the tables that have to be prepared anew for [that](Self::learns_from).
+    pub(crate) fn learn(&mut self, batch: &Batch) -> Vec<TableName> {
+        let tables = self.vacancies.as_mut().map(|vacancies| vacancies.fill(batch)).unwrap_or_default();
+        tables.iter().for_each(|table| _ = self.current.remove(table));
+        tables
     }
 
     /// The changes that it follows by this kind of statement.
@@ -109,15 +131,20 @@ impl Tables {
     /// Makes the table, or brings it in line with this definition.
     pub(crate) async fn prepare(&mut self, client: &Client, table: &Arc<Table>) -> Result<()> {
         if self.current.get(&table.name).is_none_or(|current| current != table) {
-            self.reconcile(client, &self.origin.placed(table)).await.map_err(|error| error.in_table(&table.name))?;
+            self.reconcile(client, table).await.map_err(|error| error.in_table(&table.name))?;
         }
         self.current.insert(table.name.clone(), table.clone());
         Ok(())
     }
 
-    async fn reconcile(&mut self, client: &Client, table: &Table) -> Result<()> {
+    async fn reconcile(&mut self, client: &Client, source: &Table) -> Result<()> {
+        let table = &self.origin.placed(source);
         let name = table.name.clone();
         let mut wanted = Wanted::all(table, self.native)?;
+        if self.vacancies.is_some() {
+            // Only in order would ids tell of columns that were dropped or renamed.
+            wanted.iter_mut().for_each(|column| column.id = None);
+        }
         let (existing, recorded) = (Existing::all(client, &name).await?, self.records.get(&name).cloned());
         if let Some(existing) = existing.as_ref().filter(|_| !self.origin.is_postgres()) {
             for column in &mut wanted {
@@ -146,10 +173,16 @@ impl Tables {
                     return Err(refusal("the target's table lacks a column of the source's", &statements));
                 }
             }
-            Some(existing) => {
+            Some(mut existing) => {
                 let changes = self.changes(Ddl::AlterTable);
                 let follows = changes != SchemaChanges::Stop;
                 self.types.provide(&name.schema, self.user_types(table), follows).await?;
+                if let Some(vacancies) = &self.vacancies {
+                    let vacant: Vec<_> = table.columns.iter().map(|it| vacancies.is_vacant(&source.name, it)).collect();
+                    let may_change = follows && record.made;
+                    grow::merge(client, &name, &mut wanted, &vacant, &mut existing, &record, may_change).await?;
+                    record.columns.iter_mut().for_each(|column| column.id = None);
+                }
                 if record.made {
                     extras::drop_outdated(client, table, self.native, &mut record).await?;
                 }

@@ -174,7 +174,8 @@ impl Evolution<'_> {
             }
             return Ok(true);
         }
-        if target.source == Type::Json {
+        // Where tables only grow, rows of the earlier type may still come, so the column never holds JSON alone.
+        if target.source == Type::Json && self.tables.vacancies.is_none() {
             let value = match was.source {
                 Type::Text => Some(format!("JSON_QUOTE({name})")),
                 Type::Bool => Some(format!("IF({name} IN ('1', 't'), 'true', 'false')")),

@@ -12,6 +12,7 @@
 mod columns;
 mod complete;
 mod evolve;
+mod grow;
 mod indexes;
 mod key;
 mod record;
@@ -19,7 +20,7 @@ mod record;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use mightyetl_core::apply::{SchemaChanges, refusal, stale};
+use mightyetl_core::apply::{SchemaChanges, Vacancies, refusal, stale};
 use mightyetl_core::{Change, Context, Error, Lane, Result, Table, TableName};
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
@@ -50,6 +51,8 @@ pub(super) struct Tables {
     deeds: HashMap<String, Deeds>,
     /// The definition that each table was last prepared for, by its name in the source.
     current: HashMap<TableName, Arc<Table>>,
+    /// Set if tables only grow.
+    vacancies: Option<Vacancies>,
 }
 
 impl Tables {
@@ -63,10 +66,11 @@ impl Tables {
             record::create(&mut conn).await?;
             pipeline.left_out().iter().for_each(|line| tracing::warn!("{line}"));
         }
-        let records = record::load(&mut conn, pipeline.name()).await?;
-        let deeds = record::load(&mut conn, pipeline.name()).await?;
-        let (changed, current) = Default::default();
-        let mut tables = Self { conn, server, pipeline: pipeline.clone(), changes, records, changed, deeds, current };
+        let (records, changed, deeds, current) = Default::default();
+        let vacancies = pipeline.tables_only_grow().then(Vacancies::default);
+        let mut tables =
+            Self { conn, server, pipeline: pipeline.clone(), changes, records, changed, deeds, current, vacancies };
+        tables.reload().await?;
         if !pipeline.is_partner() {
             tables.recover().await?;
         }
@@ -166,6 +170,7 @@ impl Tables {
                     session.touch(&name, true);
                 }
                 record.loaded |= recorded.is_none() && !self.has_rows(&name, session, 0).await?;
+                self.merge(table, &mut wanted, &mut record, &existing)?;
                 let evolution =
                     evolve::Evolution { tables: self, session, table, name: &name, existing, record: &mut record };
                 mends = evolution.follow(&mut wanted, &key, follows_rows).await?;
