@@ -39,12 +39,6 @@ impl RowEntries {
 
     /// Fills `entry` from a change for which [`Op::is_row`] holds. An error is the record's, or fatal if the table's.
     pub(crate) fn read(&mut self, change: Change<'_>, entry: &mut Entry) -> Result<()> {
-        let table = change.table();
-        let layout = match &self.layout {
-            Some((known, layout)) if Arc::ptr_eq(known, table) => *layout,
-            _ => self.layout.insert((table.clone(), Layout::of(table)?)).1,
-        };
-        let (old, new) = (change.before(), change.after());
         let action = match change.op() {
             Op::Read => Action::Read,
             Op::Insert => Action::Add,
@@ -55,6 +49,12 @@ impl RowEntries {
                     .with_remedy("filter it out in a step"));
             }
         };
+        let table = change.table();
+        let layout = match &self.layout {
+            Some((known, layout)) if Arc::ptr_eq(known, table) => *layout,
+            _ => self.layout.insert((table.clone(), Layout::of(table)?)).1,
+        };
+        let (old, new) = (change.before(), change.after());
         let Some(new) = new else {
             entry.start(action, layout.name(old.expect("a delete has an old row"))?);
             return Ok(());

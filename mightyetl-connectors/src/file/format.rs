@@ -20,6 +20,8 @@ pub enum Format {
     /// One object a line: `.jsonl`, `.ndjson`.
     #[serde(alias = "ndjson")]
     Jsonl,
+    /// Directory entries, or changes to them: `.ldif`, `.ldf`.
+    Ldif,
 }
 
 /// A file's name in its three parts: `orders`, `.csv`, `.gz`. The last two may be empty.
@@ -41,11 +43,12 @@ impl Format {
             ".tsv" | ".tab" => Some(Self::Tsv),
             ".json" => Some(Self::Json),
             ".jsonl" | ".ndjson" => Some(Self::Jsonl),
+            ".ldif" | ".ldf" => Some(Self::Ldif),
             _ => None,
         };
         set.or(named).ok_or_else(|| {
             Error::config(format!("the name `{}` does not tell the format", path.display()))
-                .with_remedy("set `format` to csv, tsv, json or jsonl")
+                .with_remedy("set `format` to csv, tsv, json, jsonl or ldif")
         })
     }
 

@@ -1,5 +1,7 @@
 //! The options by which the source and the step read a file.
 
+use std::path::PathBuf;
+
 use encoding_rs::Encoding;
 
 pub(super) const DEFAULT_RECORD_BYTES: usize = 16 << 20;
@@ -14,6 +16,7 @@ pub(super) struct Options {
     pub(super) quotes: bool,
     pub(super) keep_empty: Option<bool>,
     pub(super) max_record_bytes: usize,
+    pub(super) url_folder: Option<PathBuf>,
 }
 
 /// Declares a config with its own keys and those of reading, which serde's `flatten` could not check for misspelling.
@@ -34,7 +37,8 @@ macro_rules! reading_config {
             delimiter: Option<String>,
             /// The line of CSV's header, from 1. Default: the first row, below any title.
             header_line: Option<std::num::NonZeroU64>,
-            /// The names of the columns of CSV without a header, or in place of the one at `header_line`.
+            /// The names of the columns of CSV without a header, or in place of the one at `header_line`. For LDIF,
+            /// attributes that are columns even if no entry has them.
             columns: Option<Vec<String>>,
             /// Whether `"` encloses fields of CSV. Default: true.
             quotes: Option<bool>,
@@ -42,6 +46,8 @@ macro_rules! reading_config {
             keep_empty: Option<bool>,
             /// The largest record. Default: 16 MiB.
             max_record_bytes: Option<std::num::NonZeroU32>,
+            /// The folder of the files that LDIF may name with `:<`. Default: none, so such a record is bad.
+            url_folder: Option<mightyetl_core::RelativePath>,
             $($(#[$key_meta])* $key: $ty,)*
         }
 
@@ -53,6 +59,7 @@ macro_rules! reading_config {
                 Self {
                     path: path.into(),
                     format, encoding, delimiter, header_line, columns, quotes, keep_empty, max_record_bytes,
+                    url_folder: None,
                     $($key: Default::default(),)*
                 }
             }
@@ -77,7 +84,8 @@ macro_rules! reading_config {
                 Self { header_line: line.try_into().ok(), ..self }
             }
 
-            /// Names the columns of CSV without a header, or in place of the one at [`Self::header_line`].
+            /// Names the columns of CSV without a header, or in place of the one at [`Self::header_line`]. For LDIF,
+            /// names attributes that are columns even if no entry has them.
             pub fn columns(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
                 Self { columns: Some(names.into_iter().map(Into::into).collect()), ..self }
             }
@@ -97,6 +105,11 @@ macro_rules! reading_config {
                 Self { max_record_bytes: bytes.try_into().ok(), ..self }
             }
 
+            /// Lets LDIF take values from the files in a folder, by `:< file:///...`.
+            pub fn url_folder(self, folder: impl Into<mightyetl_core::RelativePath>) -> Self {
+                Self { url_folder: Some(folder.into()), ..self }
+            }
+
             fn options(&self) -> mightyetl_core::Result<$crate::file::options::Options> {
                 let encoding = self.encoding.as_ref().map(|label| {
                     encoding_rs::Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
@@ -113,6 +126,7 @@ macro_rules! reading_config {
                     keep_empty: self.keep_empty,
                     max_record_bytes: (self.max_record_bytes)
                         .map_or($crate::file::options::DEFAULT_RECORD_BYTES, |bytes| bytes.get() as usize),
+                    url_folder: self.url_folder.as_ref().map(|folder| folder.to_path_buf()),
                 })
             }
         }

@@ -72,7 +72,7 @@ impl Scan {
             }
             passed += text.offset();
         }
-        Ok(Some(self.reader.table().clone()).filter(|table| !table.columns.is_empty() && !self.has_pipe()))
+        Ok(Some(self.reader.table().clone()).filter(|_| self.reader.knows_table() && !self.has_pipe()))
     }
 
     pub(super) fn run(&mut self, from: &Resume, limits: &Limits, out: &Sender) -> Result<()> {
@@ -143,7 +143,7 @@ impl Scan {
 
     /// Sends a change about the table, which a target that has it skips.
     fn tell(&self, op: Op, offset: u64, out: &Sender) -> Result<()> {
-        if op.is_notice() && self.reader.table().columns.is_empty() {
+        if op.is_notice() && !self.reader.knows_table() {
             return Ok(());
         }
         let mut batch = Batch::new(TABLE_LANE);

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use mightyetl_core::{
-    Batch, Error, Found, Lookup, LookupOptions, LookupStep, Part, Result, Row, TableName, Template, Transform,
+    Batch, Error, Found, Lookup, LookupOptions, LookupStep, Op, Part, Result, Row, TableName, Template, Transform,
     async_trait,
 };
 
@@ -90,19 +90,33 @@ fn read_all(input: &Input, format: Format, options: &Options) -> Result<Found> {
         Ok(metadata) if !metadata.is_file() => return Err(Error::record("the record's file is not a regular file")),
         Ok(_) => {}
     }
-    let (mut text, mut reader) = (Text::open(input, options)?, read::reader(format, TableName::default(), options));
+    let (mut reader, is_json) =
+        (read::reader(format, TableName::default(), options), matches!(format, Format::Json | Format::Jsonl));
+    if reader.learns() && !is_json {
+        let mut text = Text::open(input, options)?;
+        reader.begin(&mut text)?;
+        while reader.next(&mut text)? {
+            reader.learn(text.record()?.0);
+            Found::check_size(text.offset() as usize)?;
+        }
+    }
+    let mut text = Text::open(input, options)?;
     let (mut rows, mut objects) = (Batch::new("file"), Vec::new());
     reader.begin(&mut text)?;
     while reader.next(&mut text)? {
         let (record, line) = text.record()?;
         reader.push(record, line, &mut rows, line.into()).map_err(|error| error.context(text.place(line)))?;
         // The harness gives objects from all files one table.
-        if reader.learns() {
+        if is_json {
             objects.push(record.to_owned());
         }
         Found::check_size(rows.size().max(text.offset() as usize))?;
     }
-    Ok(if reader.learns() { Found::Json(objects) } else { Found::Rows(reader.table().clone(), rows) })
+    if rows.iter().any(|change| matches!(change.op(), Op::Update | Op::Delete)) {
+        return Err(Error::record("the record's file has changes, which cannot be joined")
+            .with_remedy("name a file of whole entries"));
+    }
+    Ok(if is_json { Found::Json(objects) } else { Found::Rows(reader.table().clone(), rows) })
 }
 
 /// A bad file is the fault of the one record that names it.

@@ -5,6 +5,7 @@ mod decode;
 mod fields;
 mod json;
 mod layout;
+mod ldif;
 mod text;
 
 use std::sync::Arc;
@@ -30,6 +31,11 @@ pub(super) trait Reader: Send {
     /// The table, as far as it is known.
     fn table(&self) -> &Arc<Table>;
 
+    /// Whether anything is known of the table.
+    fn knows_table(&self) -> bool {
+        !self.table().columns.is_empty()
+    }
+
     /// Whether the table depends on the records, and not only on what comes before them.
     fn learns(&self) -> bool {
         false
@@ -44,5 +50,6 @@ pub(super) fn reader(format: Format, table: TableName, options: &Options) -> Box
         Format::Csv | Format::Tsv => Box::new(csv::Csv::new(table, options.clone(), format.usual_delimiter())),
         Format::Json => Box::new(json::Json::values(table)),
         Format::Jsonl => Box::new(json::Json::lines(table)),
+        Format::Ldif => Box::new(ldif::Ldif::new(table, options)),
     }
 }

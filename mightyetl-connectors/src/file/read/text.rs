@@ -132,6 +132,12 @@ impl Text {
         &self.buffer[self.record.clone()]
     }
 
+    /// The same, to be mended in place. The checksum stays that of the file.
+    pub(super) fn record_mut(&mut self) -> &mut [u8] {
+        self.checksum();
+        &mut self.buffer[self.record.clone()]
+    }
+
     /// The latest record and its line, until more is read.
     #[inline]
     pub(in crate::file) fn record(&self) -> Result<(&str, u64)> {
@@ -157,9 +163,9 @@ impl Text {
         if bytes <= self.max_record_bytes {
             return Ok(());
         }
-        Err(self
-            .error(self.line, format!("a record is longer than {} bytes", self.max_record_bytes))
-            .with_remedy("look for a quote or a bracket that is not closed, or raise `max_record_bytes`"))
+        Err(self.error(self.line, format!("a record is longer than {} bytes", self.max_record_bytes)).with_remedy(
+            "look for a quote or a bracket that is not closed, or a missing empty line, or raise `max_record_bytes`",
+        ))
     }
 }
 

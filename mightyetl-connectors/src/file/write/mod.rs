@@ -2,6 +2,7 @@
 
 mod csv;
 mod json;
+mod ldif;
 pub(super) mod ledger;
 pub(super) mod store;
 pub(super) mod writer;
@@ -42,7 +43,7 @@ trait Encoder: Send + Sync {
     /// Appends what comes before the first record.
     fn begin(&self, header: &[String], out: &mut Vec<u8>);
 
-    /// Appends a change of the table that it was last fitted to. An error is that record's, and appends nothing.
+    /// Appends a change of the table that it was last fitted to. An error appends nothing.
     fn write(&mut self, change: Change<'_>, is_first: bool, out: &mut Vec<u8>) -> Result<()>;
 
     /// What comes after the last record.
@@ -56,11 +57,12 @@ impl Style {
         match self.format {
             Format::Csv | Format::Tsv => Box::new(csv::Csv::new(self.clone())),
             Format::Json | Format::Jsonl => Box::new(json::Json::new(self.format == Format::Json, self.finite)),
+            Format::Ldif => Box::new(ldif::Ldif::new(self.finite)),
         }
     }
 
-    /// Whether each record says which table it is of.
+    /// Whether each record says which table it is of, or needs none.
     pub(super) fn names_tables(&self) -> bool {
-        !self.finite && matches!(self.format, Format::Json | Format::Jsonl)
+        !self.finite && matches!(self.format, Format::Json | Format::Jsonl | Format::Ldif)
     }
 }

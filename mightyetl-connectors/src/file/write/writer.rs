@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use mightyetl_core::{Batch, Change, Checkpoint, Error, Op, Result, Table, TableName};
+use mightyetl_core::{Batch, Change, Checkpoint, Error, ErrorKind, Op, Result, Table, TableName};
 
 use super::ledger::{Entry, Ledger};
 use super::store::Store;
 use super::{Encoder, Style};
-use crate::file::format::split_name;
+use crate::directory::RowEntries;
+use crate::file::format::{Format, split_name};
 
 const MOST_HELD: usize = 1 << 20;
 
@@ -73,6 +74,9 @@ pub(in crate::file) struct Writer {
 impl Writer {
     /// Finds what would stop it from opening, and changes nothing.
     pub(in crate::file) fn check(store: &Store, naming: &Naming, style: &Style, tables: &[Arc<Table>]) -> Result<()> {
+        if style.format == Format::Ldif {
+            tables.iter().try_for_each(|table| RowEntries::check(table))?;
+        }
         let ledger = store.load()?;
         if style.retry || !ledger.files.is_empty() || ledger.checkpoint()?.is_finished() {
             return Ok(());
@@ -129,7 +133,8 @@ impl Writer {
                 let before = output.held.len();
                 match output.encoder.write(change, !output.entry.has_rows, &mut output.held) {
                     Ok(()) => (output.entry.has_rows, output.changed) = (true, true),
-                    Err(error) => reject(change, error)?,
+                    Err(error) if error.kind() == ErrorKind::Record => reject(change, error)?,
+                    Err(error) => return Err(error),
                 }
                 self.held_bytes += output.held.len() - before;
             }
