@@ -17,11 +17,12 @@ use serde::Deserialize;
 pub use self::letters::KafkaLetters;
 use self::names::{Names, Owner};
 use self::writer::Writer;
+use crate::avro::Registry;
 use crate::client::{Cluster, Connection, Layout, Properties, Topic, on_thread};
-use crate::format::Style;
+use crate::format::{Encoder, Style};
 use crate::producer::Stop;
 use crate::producer::librdkafka::Librdkafka;
-use crate::{Decimals, Format};
+use crate::{Decimals, Format, SchemaRegistry};
 
 /// librdkafka's default for `message.max.bytes`, which is just under the brokers' own.
 const LARGEST_RECORD: usize = 1_000_000;
@@ -59,12 +60,13 @@ pub struct KafkaTarget {
     /// The shape of each value. Default: `debezium`.
     #[serde(default)]
     format: Format,
+    /// Where the schemas of the format `avro` are kept.
+    schema_registry: Option<SchemaRegistry>,
     /// Whether each key and value carries its Kafka Connect schema.
     #[serde(default)]
     schemas: bool,
-    /// How decimals are shown. Default: `string`.
-    #[serde(default)]
-    decimals: Decimals,
+    /// How decimals are shown. Default: `string`, or `precise` in Avro.
+    decimals: Option<Decimals>,
     /// How often a consumer may see a change. Default: `exactly_once`.
     #[serde(default)]
     delivery: Delivery,
@@ -97,8 +99,9 @@ impl KafkaTarget {
             brokers: brokers.into(),
             topic_prefix: None,
             format: Format::default(),
+            schema_registry: None,
             schemas: false,
-            decimals: Decimals::default(),
+            decimals: None,
             delivery: Delivery::default(),
             tombstones: true,
             truncates: true,
@@ -119,14 +122,19 @@ impl KafkaTarget {
         Self { format, ..self }
     }
 
+    /// Where the schemas of [`Format::Avro`] are kept: a URL, or a [`SchemaRegistry`].
+    pub fn schema_registry(self, registry: impl Into<SchemaRegistry>) -> Self {
+        Self { schema_registry: Some(registry.into()), ..self }
+    }
+
     /// Whether each key and value carries its Kafka Connect schema. Default: no.
     pub fn schemas(self, schemas: bool) -> Self {
         Self { schemas, ..self }
     }
 
-    /// How decimals are shown. Default: as exact strings.
+    /// How decimals are shown. Default: as exact strings, or in Avro as its own decimals.
     pub fn decimals(self, decimals: Decimals) -> Self {
-        Self { decimals, ..self }
+        Self { decimals: Some(decimals), ..self }
     }
 
     /// How often a consumer may see a change. Default: exactly once.
@@ -164,6 +172,7 @@ impl KafkaTarget {
     fn resolve(&self, pipeline: &Context) -> Result<Settings, Vec<Error>> {
         let prefix = self.topic_prefix.as_deref().unwrap_or(pipeline.name());
         let mut problems: Vec<_> = self.properties.problems().collect();
+        problems.extend(self.registry().err());
         let mut refuse = |wrong: bool, cause: &str, remedy: &str| {
             problems.extend(wrong.then(|| Error::config(cause).with_remedy(remedy)));
         };
@@ -171,17 +180,17 @@ impl KafkaTarget {
         let largest_record = number("message.max.bytes").unwrap_or(LARGEST_RECORD);
         let queue_kbytes =
             number("queue.buffering.max.kbytes").unwrap_or(QUEUE_BYTES.max(largest_record).div_ceil(1024));
-        let flat = self.format == Format::Flat;
+        let (flat, avro) = (self.format == Format::Flat, self.format == Format::Avro);
+        let decimals = self.decimals.unwrap_or(if avro { Decimals::Precise } else { Decimals::String });
         let flaw = names::flaw(prefix);
         refuse(flaw.is_some(), &format!("the topic prefix {}", flaw.unwrap_or_default()), "set `topic_prefix`");
         refuse(self.brokers.trim().is_empty(), "`brokers` is empty", "name a broker, such as localhost:9092");
         refuse(self.brokers.contains('@'), "`brokers` takes no credentials", "set them in `properties`");
+        refuse(avro && self.schema_registry.is_none(), "Avro needs a schema registry", "set `schema_registry`");
+        refuse(!avro && self.schema_registry.is_some(), "only Avro uses `schema_registry`", "set `format: avro`");
+        refuse(avro && self.schemas, "Avro has its schemas in the registry", "remove `schemas`");
         refuse(flat && self.schemas, "the flat format has no schemas", "remove `schemas` or `format`");
-        refuse(
-            flat && self.decimals != Decimals::String,
-            "the flat format shows decimals as strings",
-            "remove `decimals`",
-        );
+        refuse(flat && decimals != Decimals::String, "the flat format shows decimals as strings", "remove `decimals`");
         refuse(flat && !self.tombstones, "in the flat format a delete is only a tombstone", "remove `tombstones`");
         refuse(
             self.partitions.is_some_and(|count| !(1..=100_000).contains(&count)),
@@ -202,7 +211,7 @@ impl KafkaTarget {
             return Err(problems);
         }
         let roomy = (largest_record > LARGEST_RECORD).then(|| ("max.message.bytes", largest_record.to_string()));
-        let &Self { format, schemas, decimals, tombstones, truncates, delivery, .. } = self;
+        let &Self { format, schemas, tombstones, truncates, delivery, .. } = self;
         let checkpoint_topic = names::checkpoint_topic(pipeline.checkpoint_name(), prefix);
         let turns = if delivery == Delivery::ExactlyOnce { 2 } else { 0 };
         Ok(Settings {
@@ -225,6 +234,10 @@ impl KafkaTarget {
         self.resolve(pipeline).map_err(|mut problems| problems.swap_remove(0))
     }
 
+    fn registry(&self) -> Result<Option<Registry>> {
+        self.schema_registry.as_ref().map(Registry::new).transpose()
+    }
+
     fn writer(&mut self) -> Result<&mut Writer> {
         self.writer.as_deref_mut().ok_or_else(|| Error::fatal("the Kafka target is not open"))
     }
@@ -234,7 +247,7 @@ impl KafkaTarget {
 impl Target for KafkaTarget {
     async fn open(&mut self, pipeline: &Context) -> Result<Holds> {
         self.close().await;
-        let (writer, held) = Writer::open(self.settings(pipeline)?, pipeline).await?;
+        let (writer, held) = Writer::open(self.settings(pipeline)?, self.registry()?, pipeline).await?;
         self.writer = Some(writer.into());
         Ok(Holds::Checkpoint(held))
     }
@@ -257,7 +270,8 @@ impl Target for KafkaTarget {
 
     fn twin(&self) -> Option<Box<dyn Target>> {
         let (brokers, topic_prefix) = (self.brokers.clone(), self.topic_prefix.clone());
-        Some(Box::new(Self { brokers, topic_prefix, properties: self.properties.clone(), writer: None, ..*self }))
+        let (schema_registry, properties) = (self.schema_registry.clone(), self.properties.clone());
+        Some(Box::new(Self { brokers, topic_prefix, schema_registry, properties, writer: None, ..*self }))
     }
 
     async fn close(&mut self) {
@@ -268,10 +282,16 @@ impl Target for KafkaTarget {
 
     async fn check(&self, pipeline: &Context) -> Vec<Error> {
         let tables = pipeline.catalog().tables.clone();
-        match self.resolve(pipeline) {
-            Ok(settings) => on_thread(move || settings.check(&tables)).await.unwrap_or_else(|error| vec![error]),
-            Err(problems) => problems,
-        }
+        let settings = match self.resolve(pipeline) {
+            Ok(settings) => settings,
+            Err(problems) => return problems,
+        };
+        let mut problems = match self.registry() {
+            Ok(Some(registry)) => settings.check_schemas(&registry, pipeline).await,
+            _ => Vec::new(),
+        };
+        problems.extend(on_thread(move || settings.check(&tables)).await.unwrap_or_else(|error| vec![error]));
+        problems
     }
 
     async fn peek(&self, pipeline: &Context) -> Result<Option<Checkpoint>> {
@@ -343,6 +363,21 @@ impl Settings {
             names::suits(&topic, table, self.style.truncates).map(|()| topic)
         });
         Ok(refused.into_iter().chain(described).collect())
+    }
+
+    /// Why the registry would not take the schemas of the source's tables.
+    async fn check_schemas(&self, registry: &Registry, pipeline: &Context) -> Vec<Error> {
+        if let Err(error) = registry.check().await {
+            return vec![error];
+        }
+        let encoder = Encoder::new(self.style, &self.prefix, pipeline.catalog());
+        let (mut names, mut problems) = (Names::new(&self.prefix), Vec::new());
+        for table in &pipeline.catalog().tables {
+            let Ok(name) = names.claim(Owner::Table(table.name.clone())) else { continue };
+            let plan = encoder.plan_of(table, false, Topic { name, ..Topic::default() }.into());
+            problems.extend(plan.rehearse(registry).await.err());
+        }
+        problems
     }
 
     /// Every problem that would stop a run, short of starting a transaction, which would shut a running pipeline out.

@@ -11,6 +11,7 @@ use super::Settings;
 use super::checkpoint::Journal;
 use super::dispatch::Dispatch;
 use super::names::{self, Names, Owner};
+use crate::avro::Registry;
 use crate::client::Topic;
 use crate::format::{self, Encoder, Plan, Records};
 
@@ -23,10 +24,15 @@ pub(super) struct Writer {
     checkpoint_topic: Arc<Topic>,
     router: Router,
     journal: Journal,
+    registry: Option<Registry>,
 }
 
 impl Writer {
-    pub(super) async fn open(settings: Settings, pipeline: &Context) -> Result<(Self, Checkpoint)> {
+    pub(super) async fn open(
+        settings: Settings,
+        registry: Option<Registry>,
+        pipeline: &Context,
+    ) -> Result<(Self, Checkpoint)> {
         let router = Router {
             encoder: Encoder::new(settings.style, &settings.prefix, pipeline.catalog()),
             names: Names::new(&settings.prefix),
@@ -42,18 +48,24 @@ impl Writer {
         };
         let (dispatch, start) = Dispatch::open(settings, pipeline.catalog().tables.clone()).await?;
         let (records, journal) = Default::default();
-        Ok((Self { dispatch, records, checkpoint_topic: start.checkpoint_topic.into(), router, journal }, start.held))
+        Ok((
+            Self { dispatch, records, checkpoint_topic: start.checkpoint_topic.into(), router, journal, registry },
+            start.held,
+        ))
     }
 
     pub(super) async fn write(&mut self, batch: &Batch) -> Result<()> {
         let mut rest = batch.iter();
         self.router.follows_reject = false;
         while rest.len() > 0 {
-            let needs_topic = self.router.fill(&mut rest, &mut self.records)?;
+            let is_held_up = self.router.fill(&mut rest, &mut self.records)?;
             if self.records.len() > 0 {
                 self.dispatch.send(&mut self.records).await?;
             }
-            if needs_topic {
+            let unregistered = self.router.plans.get_mut(self.router.last_plan).filter(|plan| plan.needs_registry());
+            if let Some((plan, registry)) = unregistered.zip(self.registry.as_mut()) {
+                plan.register(registry).await?;
+            } else if is_held_up {
                 let topics = self.dispatch.prepare(self.router.unknown_topics(rest.clone())?).await?;
                 self.router.topics.extend(topics.into_iter().map(|topic| (topic.name.clone(), Arc::new(topic))));
             }
@@ -90,7 +102,8 @@ struct Router {
 }
 
 impl Router {
-    /// Encodes changes until the buffer is full. Says whether it stopped at one whose topic is not known yet.
+    /// Encodes changes until the buffer is full. Says whether it stopped at one whose topic, or whose schema's
+    /// id, is not known yet.
     fn fill(&mut self, rest: &mut Iter<'_>, records: &mut Records) -> Result<bool> {
         self.encoder.start();
         while records.size() < BUFFER_BYTES
@@ -176,7 +189,8 @@ impl Router {
             None => self.plans.push(plan),
         }
         self.by_address.insert(Arc::as_ptr(table).addr(), index);
-        Ok(Some(index))
+        self.last_plan = index;
+        Ok((!self.plans[index].needs_registry()).then_some(index))
     }
 
     /// Every topic that these changes need and that is not known yet, so that one request creates them all.
