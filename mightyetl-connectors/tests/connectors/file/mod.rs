@@ -1,6 +1,8 @@
 //! Files as a source, a step and a target.
 
 mod layouts;
+mod ldif;
+mod ldif_target;
 mod source;
 mod step;
 mod target;
