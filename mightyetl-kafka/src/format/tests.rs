@@ -233,5 +233,5 @@ fn the_flat_format_shows_what_is_gone_as_a_null() {
     assert_eq!(keyless, [(None, None, vec![r#"mightyetl.deleted={"id":1,"v":"a"}"#.into()])]);
     let truncate = one(FLAT, keyed(), Op::Truncate, &[]).unwrap();
     let [(None, None, headers)] = &truncate[..] else { panic!("{truncate:?}") };
-    assert!(headers[0].starts_with("mightyetl.truncated=") && headers[0].ends_with(".1"), "{headers:?}");
+    assert!(headers[0].starts_with("mightyetl.truncated=") && headers[0].ends_with(".1:0.copy"), "{headers:?}");
 }
