@@ -87,7 +87,7 @@ impl Client {
         let mut response = request.header(ACCEPT, accepted).send().await.map_err(failed)?;
         let answered = format!("{server} answered {}", response.status());
         match response.status().as_u16() {
-            408 | 429 | 500.. => Err(Error::transient(answered)),
+            408 | 429 | 500.. => Err(Error::transient(answered).with_remedy("if it lasts, see the registry's log")),
             401 | 403 => Err(Error::fatal(answered)
                 .with_remedy("correct `schema_registry.auth`, or have the registry grant access to the subjects")),
             300..=399 => Err(Error::fatal(answered).with_remedy("set `schema_registry` to where it redirects")),

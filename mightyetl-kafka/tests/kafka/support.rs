@@ -99,6 +99,10 @@ pub fn listing(name: &str, tables: &[Arc<Table>], target: KafkaTarget) -> Pipeli
             Ok(Catalog { tables: self.0.clone(), ..Catalog::default() })
         }
 
+        async fn check(&self, _: &Context) -> Result<Catalog, Vec<mightyetl_core::Error>> {
+            Ok(Catalog { tables: self.0.clone(), ..Catalog::default() })
+        }
+
         async fn run(&mut self, _: Resume, _: &Feed) -> Result<()> {
             Ok(())
         }
