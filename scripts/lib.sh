@@ -177,6 +177,46 @@ install_jars() {
     touch "$found/.installed"
 }
 
+has_apicurio() {
+    found=$tools/apicurio-2.3.1
+    [ -e "$found/.installed" ] && [ -x "$found/java" ]
+}
+install_apicurio() {
+    has_java || install_java
+    has_java || die "Apicurio Registry needs a JDK of version 17 or later, and Maven, on the PATH"
+    say "Installing Apicurio Registry from Maven into $found"
+    rm -rf "$found"
+    mkdir -p "$found"
+    cd "$found"
+    quietly mvn --batch-mode --quiet dependency:copy -DoutputDirectory=. \
+        -Dartifact=io.apicurio:apicurio-registry-app:2.3.1.Final:tar.gz:all
+    tar -xzf ./*.tar.gz
+    rm ./*.tar.gz
+    mv ./*-runner.jar registry.jar
+    ln -s "$(dirname "$(readlink -f "$(command -v javac)")")"/{java,keytool} .
+    touch .installed
+}
+
+# The folder is named for the requirements, so that an edit installs them again.
+has_python() {
+    local sum
+    sum=$(cksum <"$repo/tests/servers/requirements.txt")
+    found=$tools/python-${sum%% *}/bin
+    [ -e "$found/.installed" ] && [ -x "$found/python" ]
+}
+has_venv() {
+    use_conda python || true
+    python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
+}
+install_python() {
+    has_venv || from_packages python3-venv python python
+    has_venv || die "the tests' Python clients need Python 3.11 or later as python3 on the PATH"
+    say "Installing tests/servers/requirements.txt into ${found%/bin}"
+    quietly python3 -m venv --clear "${found%/bin}"
+    quietly "$found/python" -m pip install --requirement "$repo/tests/servers/requirements.txt"
+    touch "$found/.installed"
+}
+
 need() {
     case $1 in
         build)
@@ -187,7 +227,7 @@ need() {
             ;;
         postgres) ensure has_postgres install_postgres ;;
         postgres-[1-9][0-9]) ensure has_postgres install_postgres "${1#postgres-}" ;;
-        mysql | mariadb | openldap | php | pgloader) ensure "has_$1" "install_$1" ;;
+        mysql | mariadb | openldap | php | pgloader | apicurio | python) ensure "has_$1" "install_$1" ;;
         kafka) ensure has_jars install_jars kafka tests/servers/kafka ;;
         debezium) ensure has_jars install_jars debezium benches/debezium ;;
         spring-batch) ensure has_jars install_jars spring-batch benches/spring-batch ;;

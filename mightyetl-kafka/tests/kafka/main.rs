@@ -1,5 +1,7 @@
 //! The Kafka target against a real broker.
 
+#[cfg(feature = "avro")]
+mod avro;
 mod checkpoints;
 mod delivery;
 mod records;

@@ -14,6 +14,7 @@ mod mysql_database;
 mod port;
 mod postgres;
 mod proxy;
+mod registry;
 mod sandbox;
 mod tools;
 
@@ -28,6 +29,7 @@ pub use mysql::{Flavour, MySql, MySqlBuilder};
 pub use mysql_database::{MySqlDatabase, MySqlSession};
 pub use postgres::{Postgres, PostgresBuilder};
 pub use proxy::Proxy;
+pub use registry::Apicurio;
 pub use tools::{installed, java};
 
 /// A name that no other call returns: the prefix in lower case, an underscore and 12 hexadecimal digits.
@@ -38,6 +40,16 @@ pub fn unique(prefix: &str) -> String {
 /// PHP's command line.
 pub fn php() -> std::path::PathBuf {
     tools::installed("php").join("php")
+}
+
+/// Runs a Python program that may use the clients in `requirements.txt`, and returns what it prints.
+#[track_caller]
+pub fn python(program: &str) -> String {
+    let mut python = std::process::Command::new(tools::installed("python").join("python"));
+    match tools::try_run(python.args(["-I", "-X", "utf8", "-"]), program) {
+        Ok(output) => output,
+        Err(error) => panic!("the Python program failed: {error}"),
+    }
 }
 
 /// Polls until `condition` holds, and panics with `what` if it does not within two minutes.
