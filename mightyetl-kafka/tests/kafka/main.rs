@@ -7,5 +7,6 @@ mod delivery;
 mod records;
 mod rejects;
 mod settings;
+mod shards;
 mod support;
 mod topics;

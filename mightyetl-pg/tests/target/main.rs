@@ -5,5 +5,6 @@ mod once;
 mod rejects;
 mod rows;
 mod schema;
+mod shards;
 mod support;
 mod values;
