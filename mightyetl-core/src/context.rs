@@ -172,6 +172,13 @@ impl Context {
         self.is_divisible || self.shard.is_some()
     }
 
+    /// This one's part of an amount of memory that the whole pipeline may use.
+    ///
+    /// It does not depend on how many shards this instance has, as one that is running cannot give memory back.
+    pub fn part_of(&self, bytes: usize) -> usize {
+        bytes.div_ceil(self.shard.map_or(1, |shard| shard.count.max(1) as usize))
+    }
+
     /// The context of one shard of this pipeline, with a status of its own.
     pub fn for_shard(&self, shard: Shard) -> Self {
         Self {

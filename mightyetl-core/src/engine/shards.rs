@@ -80,8 +80,7 @@ impl Shards {
         let outlets = self.outlets.iter().map(Outlet::twin).collect::<Option<_>>().ok_or_else(no_twin)?;
         context.letters = letters.map(|letters| Ledger::new(letters).into());
         context.epoch.store(division.epoch, Ordering::Relaxed);
-        // Fixed, since a shard that is running cannot give memory back when this instance gets more of them.
-        context.limits.queue_bytes = context.limits.queue_bytes.div_ceil(division.count);
+        context.limits.queue_bytes = context.part_of(context.limits.queue_bytes as usize) as u32;
         let source = self.group.source(context.shard().expect("it is a shard's context"));
         Ok(Engine { is_patient: true, ..Engine::new(context, source, whole.transforms.clone(), outlets) })
     }

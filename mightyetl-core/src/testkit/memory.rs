@@ -1,5 +1,6 @@
 //! A source and a target in memory, for tests.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use async_trait::async_trait;
@@ -75,12 +76,20 @@ pub struct Recorder {
     committed: Arc<Mutex<Committed>>,
     pending: Vec<Recorded>,
     writer: u64,
+    shard: Option<u32>,
     splits: bool,
+    has_twins: bool,
 }
 
 #[derive(Debug, Default)]
 struct Committed {
     changes: Vec<Recorded>,
+    /// By shard.
+    places: HashMap<Option<u32>, Place>,
+}
+
+#[derive(Debug, Default)]
+struct Place {
     checkpoint: Checkpoint,
     writer: u64,
 }
@@ -92,6 +101,12 @@ impl Recorder {
         self
     }
 
+    /// Lets the [shards](crate::Group) of a source write to it side by side.
+    pub fn with_twins(mut self) -> Self {
+        self.has_twins = true;
+        self
+    }
+
     /// Every committed change, in order.
     pub fn changes(&self) -> Vec<Recorded> {
         self.committed().changes.clone()
@@ -99,7 +114,11 @@ impl Recorder {
 
     /// The committed checkpoint.
     pub fn checkpoint(&self) -> Checkpoint {
-        self.committed().checkpoint.clone()
+        self.checkpoint_of(None)
+    }
+
+    fn checkpoint_of(&self, shard: Option<u32>) -> Checkpoint {
+        self.committed().places.entry(shard).or_default().checkpoint.clone()
     }
 
     fn committed(&self) -> MutexGuard<'_, Committed> {
@@ -109,14 +128,16 @@ impl Recorder {
 
 #[async_trait]
 impl Target for Recorder {
-    async fn open(&mut self, _: &Context) -> Result<Holds> {
+    async fn open(&mut self, pipeline: &Context) -> Result<Holds> {
         self.pending.clear();
+        self.shard = pipeline.shard().map(|shard| shard.index);
         self.writer = {
             let mut committed = self.committed();
-            committed.writer += 1;
-            committed.writer
+            let place = committed.places.entry(self.shard).or_default();
+            place.writer += 1;
+            place.writer
         };
-        Ok(Holds::Checkpoint(self.checkpoint()))
+        Ok(Holds::Checkpoint(self.checkpoint_of(self.shard)))
     }
 
     async fn write(&mut self, batch: &Batch) -> Result<()> {
@@ -127,11 +148,12 @@ impl Target for Recorder {
     async fn commit(&mut self, at: &Checkpoint) -> Result<Durable> {
         let pending = std::mem::take(&mut self.pending);
         let mut committed = self.committed();
-        if committed.writer != self.writer {
+        let place = committed.places.entry(self.shard).or_default();
+        if place.writer != self.writer {
             return Err(Error::transient("a later writer has opened the recorder"));
         }
+        place.checkpoint = at.clone();
         committed.changes.extend(pending);
-        committed.checkpoint = at.clone();
         Ok(Durable::now())
     }
 
@@ -143,7 +165,11 @@ impl Target for Recorder {
         self.splits
     }
 
-    async fn peek(&self, _: &Context) -> Result<Option<Checkpoint>> {
-        Ok(Some(self.checkpoint()))
+    fn twin(&self) -> Option<Box<dyn Target>> {
+        self.has_twins.then(|| Box::new(self.clone()) as _)
+    }
+
+    async fn peek(&self, pipeline: &Context) -> Result<Option<Checkpoint>> {
+        Ok(Some(self.checkpoint_of(pipeline.shard().map(|shard| shard.index))))
     }
 }

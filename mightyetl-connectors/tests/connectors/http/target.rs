@@ -118,3 +118,19 @@ async fn a_redirect_to_a_login_page_or_a_denial_is_no_success_and_no_fault_of_a_
     }
     assert_eq!(server.uris(), ["/moved", "/denied"]);
 }
+
+#[tokio::test]
+async fn each_shard_keeps_its_position_in_a_file_of_its_own() {
+    let (server, state) = (Server::start(|_| StatusCode::OK).await, tempfile::tempdir().unwrap());
+    let (log, one) = (mightyetl_core::testkit::ShardedLog::new(2), names(["a"]));
+    let pipeline = || Pipeline::new("test", log.member(0..2)).state(state.path()).to(HttpTarget::new(&server.url));
+    for shard in 0..2 {
+        let mut batch = Batch::new(format!("lane {shard}"));
+        batch.push(Op::Insert, one.iter().next().unwrap().table(), 1, ["1", "a"]).unwrap();
+        log.append(shard, batch);
+        pipeline().until_caught_up().run().await.unwrap();
+        assert_eq!(server.seen().len(), shard as usize + 1);
+    }
+    assert!(state.path().join("test/http.shard-1.checkpoint").exists());
+    assert_eq!(pipeline().remove().await.unwrap().len(), 3);
+}

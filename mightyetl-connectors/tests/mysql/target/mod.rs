@@ -3,6 +3,7 @@
 mod mirrors;
 mod rows;
 mod schema;
+mod shards;
 
 use std::sync::Arc;
 use std::time::Duration;
