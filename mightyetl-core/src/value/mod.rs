@@ -14,12 +14,14 @@ mod array;
 mod changes;
 mod decimal;
 mod dn;
+mod float;
 mod time;
 
 pub use array::{Token, Tokens, array, elements, hstore, write_element};
 pub use changes::{ValueChange, ValueChanges, Verb};
 pub use decimal::{Decimal, decimal};
 pub use dn::Dn;
+pub use float::{Digits, write_float32, write_float64};
 pub use time::{Interval, TimeTz, Timestamp, civil, date, interval, time, time_tz, timestamp};
 
 /// A text that is not what its type calls for. It names the type, and never holds the text.
