@@ -37,7 +37,7 @@ pub use mightyetl_connectors::sql::{self, SqlSource, SqlStep};
 pub use mightyetl_connectors::sqlite::{self, SqliteTarget};
 pub use mightyetl_core::*;
 #[cfg(feature = "kafka")]
-pub use mightyetl_kafka::{self as kafka, KafkaLetters, KafkaSource, KafkaTarget};
+pub use mightyetl_kafka::{self as kafka, KafkaLetters, KafkaSource, KafkaStaging, KafkaTarget};
 #[cfg(feature = "postgres")]
 pub use mightyetl_pg::{self as postgres, PgLetters, PgSource, PgTarget};
 
@@ -71,7 +71,7 @@ pub fn registry() -> Registry {
     #[cfg(feature = "postgres")]
     let registry = registry.letter_store("postgres", Ok::<PgLetters, _>);
     #[cfg(feature = "kafka")]
-    let registry = registry.letter_store("kafka", Ok::<KafkaLetters, _>);
+    let registry = registry.letter_store("kafka", Ok::<KafkaLetters, _>).staging(KafkaStaging::checked);
     let optional = ["file", "http", "kafka", "mysql", "postgres", "script", "sql", "sqlite"];
     optional.into_iter().fold(registry, |registry, name| registry.feature(name, name))
 }

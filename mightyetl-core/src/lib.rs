@@ -24,6 +24,7 @@ pub mod proof;
 pub mod replica;
 pub mod selection;
 mod source;
+pub mod staging;
 mod status;
 mod stdout;
 pub mod steps;

@@ -1,6 +1,7 @@
 //! Putting a pipeline together, running it and looking after it.
 
 mod preview;
+mod staged;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use crate::context::state_path;
 use crate::dead_letters::{Ledger, Nowhere};
 use crate::engine::{Engine, Outlet, Shards};
 use crate::proof::{self, Cutover, Verification};
+use crate::staging::{Stage, Staging};
 use crate::{
     Context, DeadLetters, Error, Handle, Limits, LogStatus, Result, Resume, Retried, Source, Target, Transform,
 };
@@ -46,6 +48,9 @@ pub struct Pipeline {
     until_caught_up: bool,
     again: bool,
     dead_letters: Option<DeadLetters>,
+    staging: Option<Arc<dyn Staging>>,
+    /// `None` for all.
+    stages: Option<Vec<Stage>>,
 }
 
 impl Pipeline {
@@ -64,6 +69,8 @@ impl Pipeline {
             until_caught_up: false,
             again: false,
             dead_letters: None,
+            staging: None,
+            stages: None,
         }
     }
 
@@ -151,19 +158,30 @@ impl Pipeline {
 
     /// Runs, or resumes, until the source ends or an error needs a person. Dropping the future loses nothing.
     pub async fn run(self) -> Result<Outcome> {
-        self.into_engine(watch::Sender::new(false))?.run().await
+        self.run_until(watch::Sender::new(false)).await
+    }
+
+    async fn run_until(self, stop: watch::Sender<bool>) -> Result<Outcome> {
+        match self.is_staged() || self.stages.is_some() {
+            true => self.run_stages(stop).await,
+            false => self.into_engine(stop)?.run().await,
+        }
     }
 
     /// Runs it as a task of the current Tokio runtime.
     pub fn spawn(self) -> Handle {
         let (status, stop) = (self.context.status.subscribe(), watch::Sender::new(false));
-        let engine = self.into_engine(stop.clone());
-        Handle::spawn(status, stop, async { engine?.run().await })
+        Handle::spawn(status, stop.clone(), self.run_until(stop))
     }
 
     /// Takes the [dead letters](Self::dead_letters) through the steps again, to the targets that lack them. What still
     /// fails stays, and no row replaces a newer one. It fails while the pipeline is running.
+    ///
+    /// A staged job instead [resends](Self::resend_failed) its failed entities, and runs the stages that had been run.
     pub async fn retry(self) -> Result<Retried> {
+        if self.is_staged() {
+            return self.retry_stages().await;
+        }
         Box::pin(self.into_engine(watch::Sender::new(false))?.retry_letters()).await
     }
 
@@ -177,6 +195,9 @@ impl Pipeline {
         match self.source.check(&context).await {
             Ok(catalog) => context.catalog = Arc::new(catalog),
             Err(found) => problems = found,
+        }
+        if let Some(staging) = &self.staging {
+            problems.extend(crate::staging::extract::check(staging.as_ref(), &context, problems.is_empty()).await);
         }
         problems.extend(context.reshape(&self.transforms));
         for outlet in &self.outlets {
@@ -221,6 +242,11 @@ impl Pipeline {
     /// It runs until caught up, or waits for the instance that is running. It then adds the constraints that the
     /// targets lack, sets their sequences, and verifies.
     pub async fn cutover(self) -> Result<Cutover> {
+        if self.is_staged() {
+            return Err(
+                Error::config("a staged job has no cutover").with_remedy("compare with `mightyetl verify FILE`")
+            );
+        }
         Box::pin(proof::cutover(self.into_engine(watch::Sender::new(false))?)).await
     }
 
@@ -228,6 +254,9 @@ impl Pipeline {
     /// The data in the targets stays.
     pub async fn remove(&self) -> Result<Vec<String>> {
         self.validate()?;
+        if let Some(staging) = &self.staging {
+            return self.remove_stages(staging).await;
+        }
         let mut held = Resume { held: Vec::new(), lasting: true };
         for outlet in &self.outlets {
             // A damaged checkpoint or a target that is gone must not keep the source holding its log.

@@ -43,7 +43,7 @@ impl fmt::Display for TableName {
 }
 
 /// One version of a table's definition. A schema change makes a new `Table`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Table {
     /// Its name in the source.
@@ -103,7 +103,7 @@ impl Table {
 }
 
 /// A column of a [`Table`].
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Column {
     /// Its name.

@@ -12,9 +12,11 @@ mod client;
 mod format;
 mod producer;
 mod source;
+mod staging;
 mod target;
 
 pub use avro::SchemaRegistry;
 pub use format::{Decimals, Format};
 pub use source::{KafkaSource, Start};
+pub use staging::KafkaStaging;
 pub use target::{Delivery, KafkaLetters, KafkaTarget};

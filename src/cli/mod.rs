@@ -9,6 +9,7 @@ mod retry;
 mod run;
 #[cfg(feature = "server")]
 mod serve;
+mod staged;
 mod status;
 mod status_file;
 
@@ -17,6 +18,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Args, Parser};
+use mightyetl::staging::Stage;
 use mightyetl::{Error, ErrorKind, Pipeline, Result, registry};
 
 use self::console::{Console, print};
@@ -28,7 +30,7 @@ const REJECTS: u8 = 3;
 /// How a command ends that did not fail.
 enum Ending {
     Done,
-    /// Dead letters are waiting.
+    /// Dead letters or failed entities are waiting.
     WithRejects,
 }
 
@@ -52,19 +54,25 @@ enum Command {
         /// Discard the checkpoints and start over
         #[arg(long)]
         again: bool,
+        /// Run one stage of a staged job: extract, transform or load
+        #[arg(long, value_name = "STAGE")]
+        mode: Option<Stage>,
         /// Print the first N rows that come out of the steps, and write nothing
-        #[arg(long, value_name = "N", conflicts_with_all = ["again", "until_caught_up"])]
+        #[arg(long, value_name = "N", conflicts_with_all = ["again", "until_caught_up", "mode"])]
         preview: Option<NonZeroUsize>,
     },
     /// List every problem with the file and the servers, and change nothing
     Check(Descriptor),
-    /// Show the phase, progress, lag and retained log
+    /// Show the phase, progress, lag and retained log, or a staged job's entities by their status
     Status {
         #[command(flatten)]
         descriptor: Descriptor,
         /// Print one JSON object
         #[arg(long)]
         json: bool,
+        /// Show the history of one entity of a staged job
+        #[arg(long, value_name = "ID", allow_hyphen_values = true)]
+        key: Option<String>,
     },
     /// Empty one table in the targets and copy it again, while the others go on streaming
     Copy {
@@ -83,8 +91,14 @@ enum Command {
     },
     /// Once writes have stopped: drain, set sequences, add constraints, verify, and say whether to switch
     Cutover(Descriptor),
-    /// Run the dead letters again, to the targets that lack them
-    Retry(Descriptor),
+    /// Run the dead letters again, or a staged job's failed entities
+    Retry {
+        #[command(flatten)]
+        descriptor: Descriptor,
+        /// Hand the failed entities back to their stages, and leave running those to other processes
+        #[arg(long)]
+        send_only: bool,
+    },
     /// Remove the slot, publication and checkpoints that the pipeline made, and no data
     Drop(Descriptor),
     /// Print the JSON Schema of descriptors, for editors
@@ -120,7 +134,7 @@ impl Command {
             | Self::Copy { descriptor, .. }
             | Self::Verify { descriptor, .. }
             | Self::Cutover(descriptor)
-            | Self::Retry(descriptor)
+            | Self::Retry { descriptor, .. }
             | Self::Drop(descriptor) => &descriptor.file,
             Self::Init { file } => file,
             // These have no descriptor for messages to name.
@@ -137,17 +151,31 @@ impl Command {
             Self::Init { file } => init::init(file, console),
             Self::Schema => print(format_args!("{:#}", registry().schema())),
             Self::Run { preview: Some(rows), .. } => preview::preview(load()?, rows.get(), console).await,
-            Self::Run { until_caught_up, again, .. } => {
+            Self::Run { until_caught_up, again, mode, .. } => {
                 let pipeline = if *again { load()?.again() } else { load()? };
+                if pipeline.is_staged() || mode.is_some() {
+                    let stages = mode.as_ref().map_or(&Stage::ALL[..], std::slice::from_ref);
+                    return staged::run(pipeline, stages, &load()?, console).await.map_err(|error| vec![error]);
+                }
                 let pipeline = if *until_caught_up { pipeline.until_caught_up() } else { pipeline };
                 return run::run(pipeline, console).await.map_err(|error| vec![error]);
             }
-            Self::Retry(_) => return retry::retry(load()?, console).await.map_err(|error| vec![error]),
+            Self::Retry { send_only, .. } => {
+                let retried = match load()? {
+                    job if job.is_staged() || *send_only => staged::retry(load()?, *send_only, &job, console).await,
+                    pipeline => retry::retry(pipeline, console).await,
+                };
+                return retried.map_err(|error| vec![error]);
+            }
             Self::Check(_) => match registry().check(self.file()).await {
                 problems if problems.is_empty() => print(format_args!("{}: no problems", self.file().display())),
                 problems => return Err(problems),
             },
-            Self::Status { json, .. } => status::show(&load()?, *json, console).await,
+            Self::Status { json, key: Some(id), .. } => staged::history(&load()?, id, *json).await,
+            Self::Status { json, .. } => match load()? {
+                job if job.is_staged() => staged::status(&job, *json).await,
+                pipeline => status::show(&pipeline, *json, console).await,
+            },
             Self::Copy { table, .. } => load()?.copy_again(table).await.and_then(|()| {
                 print(format_args!(
                     "{table} will be copied again: now if the pipeline is running, else in its next run"

@@ -6,7 +6,7 @@ use std::{io, thread};
 
 use futures_util::{Stream, StreamExt, stream};
 use indicatif::HumanCount;
-use mightyetl::{Error, Handle, Outcome, Phase, Pipeline, Result};
+use mightyetl::{Error, Handle, Outcome, Phase, Pipeline, Result, Status};
 
 use super::Ending;
 use super::console::{Console, time};
@@ -18,10 +18,32 @@ const REDRAW_EVERY: Duration = Duration::from_millis(100);
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 
 pub async fn run(pipeline: Pipeline, console: &Console) -> Result<Ending> {
-    let mut signals = std::pin::pin!(signals()?);
     let (name, started) = (pipeline.name().to_owned(), Instant::now());
-    let (publisher, bars) = (Publisher::new(pipeline.state_folder()), Bars::new(console.bars.clone()));
     let place = pipeline.dead_letters_place().unwrap_or_default();
+    let (outcome, status) = attend(pipeline, console).await?;
+    let ending = match outcome {
+        Outcome::AlreadyFinished => None,
+        Outcome::Finished => Some("finished"),
+        Outcome::CaughtUp => Some("caught up"),
+        _ => Some("stopped"),
+    };
+    let took = time(started.elapsed().as_secs_f64());
+    match ending {
+        Some(ending) => console.say(format_args!("{name} {ending} after {took}; rows: {}", rows(&status))),
+        None => console.say(format_args!("{name} has already finished; `mightyetl run FILE --again` runs it anew")),
+    }
+    if status.dead_letters == 0 {
+        return Ok(Ending::Done);
+    }
+    let waiting = HumanCount(status.dead_letters);
+    console.say(format_args!("dead letters: {waiting} in {place}; `mightyetl retry FILE` runs them again"));
+    Ok(if outcome == Outcome::Stopped { Ending::Done } else { Ending::WithRejects })
+}
+
+/// Runs a pipeline until it ends or a signal stops it, and shows its progress.
+pub async fn attend(pipeline: Pipeline, console: &Console) -> Result<(Outcome, Status)> {
+    let mut signals = std::pin::pin!(signals()?);
+    let (publisher, bars) = (Publisher::new(pipeline.state_folder()), Bars::new(console.bars.clone()));
     let handle = pipeline.spawn();
     // A thread, so that a slow disk or terminal holds up neither the pipeline nor a signal.
     let (running, ended) = mpsc::channel();
@@ -46,25 +68,7 @@ pub async fn run(pipeline: Pipeline, console: &Console) -> Result<Ending> {
     };
     drop(running);
     _ = watcher.join();
-
-    let (outcome, status) = (outcome?, handle.status());
-    let ending = match outcome {
-        Outcome::AlreadyFinished => None,
-        Outcome::Finished => Some("finished"),
-        Outcome::CaughtUp => Some("caught up"),
-        _ => Some("stopped"),
-    };
-    let took = time(started.elapsed().as_secs_f64());
-    match ending {
-        Some(ending) => console.say(format_args!("{name} {ending} after {took}; rows: {}", rows(&status))),
-        None => console.say(format_args!("{name} has already finished; `mightyetl run FILE --again` runs it anew")),
-    }
-    if status.dead_letters == 0 {
-        return Ok(Ending::Done);
-    }
-    let waiting = HumanCount(status.dead_letters);
-    console.say(format_args!("dead letters: {waiting} in {place}; `mightyetl retry FILE` runs them again"));
-    Ok(if outcome == Outcome::Stopped { Ending::Done } else { Ending::WithRejects })
+    Ok((outcome?, handle.status()))
 }
 
 /// Shows and publishes the status until `ended` disconnects, and once more then.

@@ -92,7 +92,7 @@ impl View<'_> {
         lines.extend(copies.iter().map(|(name, copy)| ("copy", format!("{name}: {}", progress::describe(copy)))));
         if let Some(log) = &status.log {
             let stale = if self.source_error.is_some() { format!(" (as of {age} ago)") } else { String::new() };
-            lines.extend(log_lines(log).map(|(label, text)| (label, text + stale.as_str())));
+            lines.extend(log_lines(log).into_iter().map(|(label, text)| (label, text + stale.as_str())));
         }
         lines.extend(status.last_error.iter().map(|error| ("last error", error.replace("\n  ", "\n              "))));
         lines.iter().map(|(label, text)| format!("{label:<13} {text}")).collect::<Vec<_>>().join("\n")
@@ -113,14 +113,17 @@ pub fn rows(status: &Status) -> String {
     text
 }
 
-fn log_lines(log: &LogStatus) -> [(&'static str, String); 3] {
+fn log_lines(log: &LogStatus) -> Vec<(&'static str, String)> {
+    if let Some(records) = log.lag_records {
+        return vec![("lag", format!("{} records", HumanCount(records)))];
+    }
     let lag_time = log.lag_seconds.map(|seconds| format!(", {}", time(seconds))).unwrap_or_default();
     let limit = match (log.bytes_left.map(HumanBytes), log.seconds_left) {
         (None, _) => "none: the source keeps its log until it is read".into(),
         (Some(bytes), None) => format!("{bytes} away"),
         (Some(bytes), Some(seconds)) => format!("{bytes} away, {} at the present rate", time(seconds)),
     };
-    [
+    vec![
         ("lag", format!("{}{lag_time}", HumanBytes(log.lag_bytes))),
         ("retained log", HumanBytes(log.retained_bytes).to_string()),
         ("log limit", limit),

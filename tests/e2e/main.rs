@@ -26,6 +26,8 @@ mod resume;
 mod rules;
 #[cfg(feature = "server")]
 mod service;
+#[cfg(feature = "full")]
+mod staged;
 mod standby;
 mod steps;
 mod support;

@@ -30,6 +30,7 @@ use self::path::Within;
 use self::problem::Problem;
 pub use self::schema::Schemaless;
 use self::tree::Node;
+use crate::staging::Staging;
 use crate::{Error, LetterStore, Limits, Pipeline, Result, Source, Target, Transform};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -73,6 +74,7 @@ pub struct Registry {
     steps: Types<dyn Transform>,
     targets: Types<dyn Target>,
     stores: Types<dyn LetterStore>,
+    staging: Option<Kind<dyn Staging>>,
     /// The Cargo feature of each type that a build may lack.
     features: BTreeMap<String, String>,
 }
@@ -121,6 +123,14 @@ impl Registry {
     ) -> Self {
         self.stores.insert(name.into(), Kind::<dyn LetterStore>::of(move |config| Ok(Box::new(build(config)?))));
         self
+    }
+
+    /// Sets what a descriptor's `staging` is.
+    pub fn staging<C: DeserializeOwned + JsonSchema, S: Staging>(
+        self,
+        build: impl Fn(C) -> Result<S> + Send + Sync + 'static,
+    ) -> Self {
+        Self { staging: Some(Kind::<dyn Staging>::of(move |config| Ok(Box::new(build(config)?)))), ..self }
     }
 
     /// Notes the Cargo feature that brings a type, so that a build without it can say so.
@@ -172,6 +182,8 @@ impl Registry {
             consume.items().iter().filter_map(|entry| self.build(&self.targets, "target", entry, &mut problems));
         let targets: Vec<_> = targets.collect();
         let letters = self.dead_letters(&outline, root, &mut problems);
+        let staging = outline.staging.as_ref().map(|_| self.build_staging(&root.get("staging")));
+        let staging = staging.and_then(|built| built.map_err(|problem| problems.push(problem)).ok());
         let Some(source) = source.filter(|_| problems.is_empty()) else { return Err(problems) };
 
         let name = outline.name.unwrap_or_else(|| name_from(path));
@@ -182,6 +194,7 @@ impl Registry {
         let pipeline = steps.into_iter().fold(pipeline, Pipeline::transform_boxed);
         let pipeline = targets.into_iter().fold(pipeline, Pipeline::to_boxed);
         let pipeline = letters.into_iter().fold(pipeline, Pipeline::dead_letters);
+        let pipeline = staging.into_iter().fold(pipeline, Pipeline::staging_boxed);
         pipeline.validate().map_err(|error| vec![Problem::from(error).or_at(root.get("name").place)])?;
         Ok(pipeline)
     }
@@ -203,6 +216,12 @@ impl Registry {
             }
         });
         built.map_err(|problem| problems.push(problem)).ok()
+    }
+
+    fn build_staging(&self, config: &Node) -> Result<Box<dyn Staging>, Problem> {
+        let lacking =
+            || Problem::new("this build has no staged mode", "build mightyetl with the Cargo feature `kafka`");
+        (self.staging.as_ref().ok_or_else(|| lacking().or_at(config.place))?.build)(config)
     }
 
     /// Explains a type that is spelt right, but belongs in another place or another build.
@@ -244,6 +263,8 @@ struct Outline {
     on_error: letters::OnError,
     /// Where dead letters are kept, and how many a run puts up with.
     dead_letters: Option<letters::Keeping>,
+    /// The topic in which the stages of a finite job meet, and which has each entity's status.
+    staging: Option<Schemaless<IgnoredAny>>,
     /// Bounds on batches, memory and retries.
     #[serde(default)]
     limits: Limits,

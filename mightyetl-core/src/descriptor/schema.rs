@@ -46,6 +46,11 @@ impl Registry {
         properties["extract"]["additionalItems"] = entry(&self.steps, &mut generator);
         properties["consume"]["items"] = entry(&self.targets, &mut generator);
         properties["dead_letters"]["properties"]["store"] = entry(&self.stores, &mut generator);
+        if let Some(staging) = &self.staging {
+            let description = properties["staging"]["description"].take();
+            properties["staging"] = as_loaded((staging.schema)(&mut generator));
+            properties["staging"]["description"] = description;
+        }
         let definitions = generator.take_definitions(false).into_iter();
         let definitions = definitions.filter_map(|(name, schema)| Some((name, as_loaded(schema.try_into().ok()?))));
         root["definitions"] = Value::Object(definitions.collect());
