@@ -193,11 +193,7 @@ impl Cluster {
 
     /// The end of a topic's first partition, counting the records of open transactions.
     pub(crate) fn end(&self, name: &str) -> Result<i64> {
-        self.end_of(name, 0)
-    }
-
-    pub(crate) fn end_of(&self, name: &str, partition: i32) -> Result<i64> {
-        let watermarks = self.probe.client().fetch_watermarks(name, partition, REQUEST_TIMEOUT);
+        let watermarks = self.probe.client().fetch_watermarks(name, 0, REQUEST_TIMEOUT);
         Ok(watermarks.map_err(|error| self.explain(&format!("cannot read the Kafka topic {name}"), &error))?.1)
     }
 
