@@ -36,7 +36,7 @@ pub fn migrate(program: &Path, count: u64) {
 
     println!("== Extract, killed once");
     job.kill_under_way(kafka, &mut job.start("run --mode extract"), all);
-    job.start("run --mode extract").expect_code(0);
+    job.start("run --mode extract").expect_code(3);
     job.expect_counts([all - garbled, 0, garbled, 0, 0]);
 
     for (stage, counts) in [

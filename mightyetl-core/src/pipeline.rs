@@ -227,13 +227,13 @@ impl Pipeline {
     /// process or another. The source's rows are compared as the steps leave them, so it fails for a pipeline with a
     /// step that is not [pure](Transform::is_pure).
     pub async fn verify(&self) -> Result<Verification> {
-        self.validate()?;
+        self.validate().and_then(|()| self.refuse_staged())?;
         proof::verify(&self.context, self.source.as_ref(), &self.transforms, &self.outlets, false).await
     }
 
     /// [Verifies](Self::verify), makes the rows that differ equal to the source's, and verifies those again.
     pub async fn repair(&self) -> Result<Verification> {
-        self.validate()?;
+        self.validate().and_then(|()| self.refuse_staged())?;
         proof::verify(&self.context, self.source.as_ref(), &self.transforms, &self.outlets, true).await
     }
 

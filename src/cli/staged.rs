@@ -43,14 +43,20 @@ pub async fn run(pipeline: Pipeline, stages: &[Stage], job: &Pipeline, console: 
         }
         _ => console.say(format_args!("{what} finished after {took}")),
     }
-    conclude(job, stages != [Stage::Extract], console).await
+    conclude(job, stages, console).await
 }
 
-async fn conclude(job: &Pipeline, counts_failures: bool, console: &Console) -> Result<Ending> {
+/// Shows the counts. A stage answers for the failures up to it, and not for those of later ones.
+async fn conclude(job: &Pipeline, stages: &[Stage], console: &Console) -> Result<Ending> {
     let counts = job.entities().await?;
     let each = STATUSES.map(|status| format!("{} {status}", HumanCount(counts.count(status))));
     console.say(format_args!("entities: {}", each.join(", ")));
-    if counts.failed() == 0 || !counts_failures {
+    let failed = match stages {
+        [Stage::Extract] => counts.unparsed,
+        [Stage::Transform] => counts.transformation_failed,
+        _ => counts.failed(),
+    };
+    if failed == 0 {
         return Ok(Ending::Done);
     }
     console.say("`mightyetl status FILE` says why they failed, and `mightyetl retry FILE` sends them round again");
@@ -67,7 +73,7 @@ pub async fn retry(mut pipeline: Pipeline, send_only: bool, job: &Pipeline, cons
     }
     match run::attend(pipeline.stages(resent.stages), console).await? {
         (Outcome::Stopped, _) => Ok(Ending::Done),
-        _ => conclude(job, true, console).await,
+        _ => conclude(job, &Stage::ALL, console).await,
     }
 }
 
@@ -92,7 +98,7 @@ pub async fn status(pipeline: &Pipeline, json: bool) -> Result<()> {
         let failures: Vec<_> = counts.failures.iter().filter(|failure| failure.migration_status == status).collect();
         for failure in failures.iter().take(MOST_REASONS) {
             let (count, example) = (HumanCount(failure.entities), failure.example.escape_debug());
-            lines.push((String::new(), format!("  {count} as {example}: {}", failure.reason)));
+            lines.push((String::new(), format!("  {count} like {example}: {}", failure.reason)));
         }
         if failures.len() > MOST_REASONS {
             lines.push((String::new(), format!("  and {} more reasons", failures.len() - MOST_REASONS)));

@@ -75,7 +75,7 @@ fn a_retry_gives_each_target_only_what_it_lacks() {
     job.run("run").expect_code(3);
     assert_eq!(counts(&job), [0, 0, 2, 2, 1]);
     let status = job.run("status").expect_code(0).stdout;
-    ["filtered 1", "1 as 2: step 2 (validate)", "1 as #4: the source", "born"]
+    ["filtered 1", "1 like 2: step 2 (validate)", "1 like #4: the source", "born"]
         .iter()
         .for_each(|part| assert_has(&status, part));
     assert_eq!(sorted_lines(&job, "out.csv"), ["1,30", "3,-7", "id,age"]);
@@ -111,7 +111,7 @@ fn a_database_is_copied_by_stages_in_any_order_then_again_then_dropped() {
         "CREATE TYPE mood AS ENUM ('up', 'down');
          CREATE TABLE a (id int, part text, mood mood, data bytea, amount numeric(30,4), tags text[], PRIMARY KEY (id, part));
          CREATE TABLE b (note text);
-         CREATE TABLE empty (id int PRIMARY KEY);
+         CREATE TABLE empty (id int PRIMARY KEY, part text, FOREIGN KEY (id, part) REFERENCES a);
          INSERT INTO a SELECT n, 'x', 'up', '\\x00ff', n / 7.0, ARRAY['\"', NULL] FROM generate_series(1, 300) n;
          INSERT INTO b VALUES ('same'), ('same'), (NULL), ('')",
     );
@@ -130,6 +130,8 @@ fn a_database_is_copied_by_stages_in_any_order_then_again_then_dropped() {
     assert_eq!(counts(&job), [0, 0, 0, 304, 0]);
     assert_eq!(history(&job, r#"["7","x"]"#), ["read", "transformed", "loaded"]);
 
+    assert_has(&job.run("verify").expect_code(2).stderr, "cannot be verified");
+
     from.execute("DELETE FROM a WHERE id > 100; INSERT INTO b VALUES ('new')");
     assert_has(&job.run("run --mode load --again").expect_code(2).stderr, "only the extract");
     job.run("run --again").expect_code(0);
@@ -143,6 +145,25 @@ fn a_database_is_copied_by_stages_in_any_order_then_again_then_dropped() {
     assert_has(&job.run("drop").expect_code(0).stdout, &format!("the Kafka topic {topic}\n"));
     eventually("the topics to go", || job.run("drop").expect_code(0).stdout == "nothing to remove\n");
     assert_equal();
+}
+
+#[test]
+fn a_table_without_a_key_that_a_killed_extract_reads_anew_is_loaded_once() {
+    let db = Postgres::shared().database();
+    db.execute("CREATE TABLE t AS SELECT generate_series(1, 10000) AS n");
+    let source = format!("{{ type: postgres, config: {{ url: \"{}\", mode: copy }} }}", db.url());
+    let described = descriptor(&unique("t"), "partitions: 2", &source, "{ type: file, config: { path: t.csv } }");
+    let job = Job::new(&described).with("limits: { batch_rows: 1, queue_bytes: 1, commit_interval: 1ms }");
+    let extract = job.start("run --mode extract");
+    eventually("some rows to be read", || counts(&job)[0] > 0);
+    extract.kill();
+    job.rewrite(&described);
+    job.run("run").expect_code(0);
+    assert_eq!(counts(&job), [0, 0, 0, 10000, 0]);
+    let mut lines = sorted_lines(&job, "t.csv");
+    assert_eq!(lines.len(), 10001);
+    lines.dedup();
+    assert_eq!(lines.len(), 10001);
 }
 
 #[test]

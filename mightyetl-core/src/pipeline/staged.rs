@@ -68,6 +68,15 @@ impl Pipeline {
         })
     }
 
+    /// The targets' positions are in the topic, and say nothing of the source's.
+    pub(super) fn refuse_staged(&self) -> Result<()> {
+        match self.is_staged() {
+            true => Err(Error::config("a staged job cannot be verified or cut over")
+                .with_remedy("`mightyetl status FILE` accounts for each of its entities")),
+            false => Ok(()),
+        }
+    }
+
     pub(super) async fn retry_stages(mut self) -> Result<Retried> {
         let (staging, name) = (self.staged()?, self.name().to_owned());
         let failed = self.entities().await?.failed();

@@ -29,6 +29,8 @@ pub struct Entities {
     pub loading_failed: u64,
     /// How many of the loaded ones the steps kept nothing of.
     pub filtered: u64,
+    /// How many of those that failed to be transformed the source could not parse.
+    pub unparsed: u64,
     /// The stages that have nothing left to do.
     pub ended: Vec<Stage>,
     /// Why entities have failed, the most common reason first.
@@ -197,6 +199,7 @@ pub(crate) async fn count(staging: &dyn Staging, job: &Job) -> Result<Entities> 
             // A failure is never hidden behind another record with the same id.
             let rank = |fate: &&Fate| (!fate.status.is_failure(), fate.status, fate.filtered);
             let fate = fates.iter().min_by_key(rank).expect("an entity has a record");
+            counts.unparsed += u64::from(fate.read_at.is_none());
             counts.filtered += u64::from(fate.filtered);
             *match fate.status {
                 MigrationStatus::Read => &mut counts.read,

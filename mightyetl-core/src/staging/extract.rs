@@ -108,7 +108,9 @@ impl Open {
                     .with_remedy("run `mightyetl drop FILE`, set `partitions: 1` under `staging`, and run again"))
             }
             Found::Change(change) => {
-                let record = scribe::read(change, key, run, extent.records + 1)?;
+                let mut record = scribe::read(change, key, run, extent.records + 1)?;
+                let line = Some(change.log_position()).filter(|_| self.pipeline.catalog().system == "file");
+                record.at = line.map(|line| format!("{} line {line}", change.batch.lane()));
                 extent.count(Some(&record.id));
                 self.scribe.record(&record, [change])
             }
@@ -134,7 +136,11 @@ impl Target for Recorder {
         let mut held = super::stage::open(self.writer.as_mut(), &Context::new(pipeline.name())).await?;
         let count: Option<Count> = held.get(LANE).map(copy::decode).transpose()?;
         held.set(LANE.into(), None);
-        let job = Job::read(self.staging.as_ref(), pipeline.name(), false).await?;
+        let mut job = Job::read(self.staging.as_ref(), pipeline.name(), false).await?;
+        if count.is_some() && job.header.is_none() {
+            // The commit may show in the checkpoint a moment before it does in the notes.
+            job = Job::read(self.staging.as_ref(), pipeline.name(), true).await?;
+        }
         self.refuse_strange(&job, count.is_some(), partitions).await?;
         let made_ms = job.header.map_or_else(now_ms, |header| header.made_ms);
         let scribe = Scribe::new(self.staging.as_ref(), LANE, 0);

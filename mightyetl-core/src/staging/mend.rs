@@ -2,7 +2,7 @@
 //!
 //! Such a record has no id, only its number. That finds it again provided that every other record is where it was.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use super::census::Fate;
@@ -48,33 +48,23 @@ pub(super) async fn mend(
     };
     let Some(extracted) = job.extracted() else { return Ok((0, refusal(left.len(), "and is still being read"))) };
 
-    let (wanted, key): (HashSet<_>, _) = (left.keys().copied().collect(), staging.key().to_vec());
-    let seen = Arc::new(Mutex::new((Extent::default(), Batch::new(""))));
-    let shared = seen.clone();
+    let (wanted, key) = (left.keys().copied().collect(), staging.key().to_vec());
+    let (extent, mended, ids) = (Extent::default(), Batch::new(""), HashMap::new());
+    let search = Arc::new(Mutex::new(Search { at_first, wanted, key, extent, mended, ids }));
+    let shared = search.clone();
     let look = move |batch: &Batch| {
-        let (extent, mended) = &mut *shared.lock().expect("nothing panics under this lock");
-        in_order(batch).try_for_each(|found| match found {
-            Found::Change(change) if !change.op().is_record() => Ok(()),
-            Found::Change(change) if !at_first.contains(&(extent.records + 1)) => {
-                scribe::read(change, &key, 0, extent.records + 1).map(|record| _ = extent.count(Some(&record.id)))
-            }
-            found => match (extent.count(None), found) {
-                (number, Found::Change(change)) if wanted.contains(&number) => {
-                    let cells = change.before().into_iter().chain(change.after()).flat_map(|row| row.cells());
-                    mended.push(change.op(), change.table(), number, cells)
-                }
-                _ => Ok(()),
-            },
-        })
+        let mut search = shared.lock().expect("nothing panics under this lock");
+        in_order(batch).try_for_each(|found| search.take(found))
     };
     if let Err(error) = Pipeline::scan(source, context, look).await {
         return Ok((0, refusal(left.len(), &format!("and cannot be read again: {}", error.cause()))));
     }
-    let (extent, mended) = seen.lock().expect("nothing panics under this lock").clone();
+    let Search { extent, mended, wanted, .. } = search.lock().expect("nothing panics under this lock").clone();
     if extent != extracted {
         return Ok((0, refusal(left.len(), "and others have since been added, removed or given another id")));
     }
-    for change in &mended {
+    let (parsed, overtaken) = (mended.len(), left.len() - wanted.len());
+    for change in mended.iter().filter(|change| wanted.contains(&change.offset().0)) {
         let number = change.offset().0;
         let mut record = scribe::read(change, staging.key(), job.run, number)?;
         // Its history goes on under the id that it has had.
@@ -84,6 +74,49 @@ pub(super) async fn mend(
         sender.from = Some(Stage::Transform);
     }
     sender.commit().await?;
-    let still = left.len() - mended.len();
-    Ok((mended.len() as u64, refusal(still, "and still cannot").filter(|_| still > 0)))
+    let why_left = match (left.len() - parsed, overtaken) {
+        (0, 0) => None,
+        (0, _) => refusal(overtaken, "which would now undo later records with their ids")
+            .map(|error| error.with_remedy("start over with `mightyetl run FILE --again`")),
+        (still, _) => refusal(still, "and still cannot"),
+    };
+    Ok(((parsed - overtaken) as u64, why_left))
+}
+
+#[derive(Clone)]
+struct Search {
+    at_first: HashSet<u64>,
+    /// The numbers to look for. One goes if a later record has its id.
+    wanted: HashSet<u64>,
+    key: Vec<String>,
+    extent: Extent,
+    /// Each at its number.
+    mended: Batch,
+    /// The number of the latest mended record with each table and id.
+    ids: HashMap<(String, String), u64>,
+}
+
+impl Search {
+    fn take(&mut self, found: Found<'_>) -> Result<()> {
+        let change = match found {
+            Found::Change(change) if !change.op().is_record() => return Ok(()),
+            Found::Change(change) => change,
+            Found::Unparsed(_) => {
+                self.extent.count(None);
+                return Ok(());
+            }
+        };
+        let record = scribe::read(change, &self.key, 0, self.extent.records + 1)?;
+        let number = self.extent.count(Some(&*record.id).filter(|_| !self.at_first.contains(&record.number)));
+        let name = record.effect.map(|_| (record.table.into_owned(), record.id.into_owned()));
+        if let Some(earlier) = name.as_ref().and_then(|name| self.ids.remove(name)) {
+            self.wanted.remove(&earlier);
+        }
+        if !self.wanted.contains(&number) {
+            return Ok(());
+        }
+        self.ids.extend(name.map(|name| (name, number)));
+        let cells = change.before().into_iter().chain(change.after()).flat_map(|row| row.cells());
+        self.mended.push(change.op(), change.table(), number, cells)
+    }
 }

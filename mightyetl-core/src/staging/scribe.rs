@@ -90,7 +90,7 @@ impl Scribe {
 
 /// The `read` record of a change of the source's, without the change. `key` is as [`Staging::key`] gives it.
 pub(super) fn read<'c>(change: Change<'c>, key: &[String], run: u64, number: u64) -> Result<Record<'c>> {
-    let (table, position) = (change.table(), change.log_position());
+    let table = change.table();
     let columns = if change.op().is_row() { key_columns(table, key)? } else { Cow::default() };
     let value = |&index: &usize| {
         let rows = change.after().into_iter().chain(change.before());
@@ -105,7 +105,7 @@ pub(super) fn read<'c>(change: Change<'c>, key: &[String], run: u64, number: u64
     let effect = if is_whole && !change.changes_key() { Effect::Replaces } else { Effect::Amends };
     let effect = (id.is_some() && *columns == *table.key).then_some(effect);
     let mut record = Record::new(id.unwrap_or_else(|| unnamed(number)), table.name.to_string().into(), run, number);
-    (record.effect, record.at) = (effect, (position > 0).then(|| format!("{} at {position}", change.batch.lane())));
+    record.effect = effect;
     Ok(record)
 }
 

@@ -159,7 +159,8 @@ impl Writer {
             next = end;
         }
         self.held_bytes += batch.size();
-        if self.held_bytes >= if self.holds_only_inserts { MOST_INSERTS_HELD } else { self.pipeline.part_of(MOST_HELD) } {
+        if self.held_bytes >= if self.holds_only_inserts { MOST_INSERTS_HELD } else { self.pipeline.part_of(MOST_HELD) }
+        {
             self.flush(&changes[start..]).await?;
         } else if start < changes.len() {
             self.held.push((batch.clone(), start));

@@ -52,7 +52,10 @@ impl<'a> Lines<'a> {
         match self.line()? {
             Some((name, dn)) if name.eq_ignore_ascii_case("dn") => entry.start(Action::Read, text(dn)?),
             _ => {
-                return Err(bad("the record does not start with `dn:`", "add that line, or remove an empty line above"));
+                return Err(bad(
+                    "the record does not start with `dn:`",
+                    "add that line, or remove an empty line above",
+                ));
             }
         }
         let mut has_control = false;
