@@ -89,3 +89,7 @@ struct Manual;
 #[cfg(all(doctest, feature = "batches"))]
 #[doc = include_str!("../docs/batches.md")]
 struct Batches;
+
+#[cfg(all(doctest, feature = "full"))]
+#[doc = include_str!("../docs/staged.md")]
+struct Staged;
