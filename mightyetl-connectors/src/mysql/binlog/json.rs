@@ -8,8 +8,8 @@ use mysql_async::Value;
 
 use super::cell;
 use super::reader::{Malformed, Parsed, Reader, utf8};
-use crate::mysql::value::number::Digits;
 use crate::mysql::value::time;
+use mightyetl_core::value::Digits;
 
 /// Appends a document, after applying the logged `changes` to it.
 pub(super) fn print(document: &[u8], changes: &[u8], out: &mut String) -> Parsed<()> {

@@ -12,7 +12,7 @@ use std::fmt::Write;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 
-use mightyetl_core::value::Invalid;
+use mightyetl_core::value::{self, Invalid};
 use mightyetl_core::{Cell, Draft, Error, Result, Table};
 use mysql_async::Value;
 
@@ -70,8 +70,8 @@ impl Codec {
             Value::NULL => return Ok(Cell::Null),
             Value::Int(number) => out.push_str(itoa::Buffer::new().format(number)),
             Value::UInt(number) => out.push_str(itoa::Buffer::new().format(number)),
-            Value::Float(number) => number::float32(number, out),
-            Value::Double(number) => number::float64(number, out),
+            Value::Float(number) => value::write_float32(number, out),
+            Value::Double(number) => value::write_float64(number, out),
             Value::Time(negative, days, hour, minute, second, micros) => {
                 out.extend((negative && (days, hour, minute, second, micros) != (0, 0, 0, 0, 0)).then_some('-'));
                 time::clock(days.saturating_mul(24).saturating_add(hour.into()), minute, second, out);
