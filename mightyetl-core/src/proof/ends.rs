@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::Sink;
-use crate::{Catalog, Error, Offset, Result, Resume, Row, Table, Type};
+use crate::{Catalog, Column, Error, Offset, Result, Resume, Row, Table, TableName, Type};
 
 /// The text of each column of a key.
 pub type Key = Vec<String>;
@@ -39,6 +39,11 @@ pub trait SourceProof: Send + Sync {
 pub trait TargetProof: Send + Sync {
     /// The rows that it holds of a table, given as the steps leave it. It fails if it lacks the table or a column.
     async fn rows<'a>(&'a self, table: &'a Table) -> Result<Box<dyn TargetRows + 'a>>;
+
+    /// The names and types of the columns that it has for a source's table. None if it lacks the table, or cannot tell.
+    async fn columns(&self, _table: &TableName) -> Result<Vec<Column>> {
+        Ok(Vec::new())
+    }
 
     /// Adds what the tables need to take writes of their own. Returns a line for each thing done, or why it failed.
     async fn complete(&self, tables: &[Arc<Table>]) -> Result<Vec<Result<String>>>;

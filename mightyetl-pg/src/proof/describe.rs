@@ -1,12 +1,12 @@
 //! How one database stores a table's columns, which in a target need not be as the source does.
 
-use mightyetl_core::{Result, Table, TableName, Type};
+use mightyetl_core::{Column, Result, Table, TableName, Type};
 use serde::Deserialize;
 use tokio_postgres::Client;
 
 use super::lacks;
 use crate::source::types::Types;
-use crate::sql::{ident, literal, select};
+use crate::sql::{ident, literal, qualified, select};
 use crate::target::schema::spelling;
 
 #[derive(Deserialize)]
@@ -86,6 +86,26 @@ pub(super) async fn stored(client: &Client, name: &TableName, table: &Table) -> 
         Types::load(client, stored.fields.iter().map(|it| it.type_oid).collect::<Vec<_>>(), stored.money_scale).await?;
     stored.types = stored.fields.iter().map(|field| types.resolve(field.type_oid, field.modifier)).collect();
     Ok(stored)
+}
+
+/// The name and type of each column of a table, if there is such a table.
+pub(super) async fn columns(client: &Client, name: &TableName) -> Result<Vec<Column>> {
+    #[derive(Deserialize)]
+    struct Found {
+        name: String,
+        type_oid: u32,
+        modifier: i32,
+        money_scale: u8,
+    }
+    let query = format!(
+        "SELECT attname AS name, atttypid::int8 AS type_oid, atttypmod AS modifier, scale(1::money::numeric) AS money_scale
+        FROM pg_attribute WHERE attrelid = to_regclass({}) AND attnum > 0 AND NOT attisdropped",
+        literal(&qualified(name))
+    );
+    let found = select::<Found>(client, &query).await?;
+    let Some(money_scale) = found.first().map(|first| first.money_scale) else { return Ok(Vec::new()) };
+    let types = Types::load(client, found.iter().map(|it| it.type_oid).collect::<Vec<_>>(), money_scale).await?;
+    Ok(found.into_iter().map(|it| Column::new(it.name, types.resolve(it.type_oid, it.modifier))).collect())
 }
 
 impl Field {

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use mightyetl_core::proof::{Fix, TargetProof, TargetRows};
-use mightyetl_core::{Error, Result, Row, Table, async_trait};
+use mightyetl_core::{Column, Error, Result, Row, Table, TableName, async_trait};
 
-use super::{PgRows, list};
+use super::{PgRows, describe, list};
 use crate::Connection;
 use crate::error::from_sql;
 use crate::sql::ident;
@@ -18,6 +18,10 @@ impl TargetProof for Replica {
     async fn rows<'a>(&'a self, table: &'a Table) -> Result<Box<dyn TargetRows + 'a>> {
         let rows = PgRows::open(&self.0, &self.1.destination(&table.name), table, "true").await?;
         Ok(Box::new(PgRows { is_target: true, ..rows }))
+    }
+
+    async fn columns(&self, table: &TableName) -> Result<Vec<Column>> {
+        describe::columns(&self.0, &self.1.destination(table)).await
     }
 
     async fn complete(&self, tables: &[Arc<Table>]) -> Result<Vec<Result<String>>> {

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use mightyetl_core::proof::{Fix, Layout, Rows, Selection, Sink, TargetProof, TargetRows};
-use mightyetl_core::{Context, Error, Result, Row, Table, Type, async_trait};
+use mightyetl_core::{Column, Context, Error, Result, Row, Table, TableName, Type, async_trait};
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 use tokio::sync::Mutex;
 
 use super::{Reader, Stored, rules, session};
-use crate::mysql::catalog::{Field, Kind};
+use crate::mysql::catalog::{self, Field, Kind};
 use crate::mysql::error::Doing;
 use crate::mysql::settings::Server;
 use crate::mysql::target::complete;
@@ -47,6 +47,12 @@ impl TargetProof for Replica {
             stored.is_vital = table.key.contains(&index);
         }
         Ok(Box::new(ReplicaRows { reader, plan, is_locking: AtomicBool::new(false) }))
+    }
+
+    async fn columns(&self, table: &TableName) -> Result<Vec<Column>> {
+        let name = [TableName::new(&self.database, &table.name)];
+        let found = catalog::read_tables(&mut *self.conn.lock().await, self.server, &name).await?;
+        Ok(found.iter().flat_map(|it| &it.columns).map(|field| types::column(field, ZeroDates::Reject)).collect())
     }
 
     async fn complete(&self, tables: &[Arc<Table>]) -> Result<Vec<Result<String>>> {
