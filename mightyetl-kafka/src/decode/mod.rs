@@ -1,0 +1,297 @@
+//! Turns records back into typed changes: Debezium's events and ours, flat rows and plain JSON, in JSON or Avro.
+//!
+//! Reading a record does no I/O. One that needs something from outside, such as a schema, says what it [lacks](Lack),
+//! and is read again once that has been fetched.
+
+mod changes;
+mod composite;
+mod connect;
+pub(crate) mod decimal;
+mod definitions;
+mod event;
+mod json;
+mod logical;
+mod options;
+mod rows;
+mod shape;
+#[cfg(test)]
+mod tests;
+mod time;
+mod topic;
+mod types;
+
+use std::ops::ControlFlow;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use mightyetl_core::{Batch, Catalog, Column, Context, Error, ErrorKind, Result, TableName, async_trait};
+
+use self::changes::{Changes, Stop};
+use self::definitions::Definitions;
+pub use self::options::RecordFormat;
+pub(crate) use self::options::{Keys, Reading, Types};
+use self::topic::Origin;
+use crate::avro;
+use crate::client::{Cluster, Connection, on_thread};
+use crate::source::{Decoded, Decoder, Decoding, Record, scan_from};
+
+/// What has to be fetched before a record can be read.
+enum Lack {
+    /// The schema of its key or value, from the registry.
+    Schema,
+    /// Which of these prefixes has definitions for its topic, if any does.
+    Origin(Vec<String>),
+    /// The definitions that were written before it.
+    Definitions,
+    /// The columns that a target has for this table.
+    Held(TableName),
+    /// Other records of its topic, as a tombstone or a truncate says too little by itself.
+    Neighbours,
+}
+
+#[async_trait]
+impl Decoding for Reading {
+    async fn open(
+        &self,
+        connection: &Connection,
+        _: &[String],
+        pipeline: &Context,
+    ) -> Result<(Box<dyn Decoder>, Catalog)> {
+        let events = Events::new(self, connection, pipeline)?;
+        if let Some(avro) = &events.avro {
+            avro.check().await?;
+        }
+        Ok((Box::new(events), Catalog { system: "kafka".into(), ..Catalog::default() }))
+    }
+}
+
+struct Events {
+    changes: Changes,
+    avro: Option<avro::Reader>,
+    /// The JSON of a key and of a value in Avro.
+    buffers: [Vec<u8>; 2],
+    lack: Option<Lack>,
+    connection: Connection,
+    cluster: Arc<Mutex<Option<Cluster>>>,
+    pipeline: Context,
+}
+
+#[async_trait]
+impl Decoder for Events {
+    fn decode(&mut self, record: &Record<'_>, batch: &mut Batch) -> Result<Decoded> {
+        match self.read(record, batch) {
+            Ok(decoded) => Ok(decoded),
+            Err(Stop::Lack(lack)) => {
+                self.lack = Some(lack);
+                Ok(Decoded::Unknown)
+            }
+            Err(Stop::Error(error)) if error.kind() == ErrorKind::Record => {
+                let bytes = record.value.or(record.key).unwrap_or_default();
+                let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+                let original = text.map_or_else(|| format!("base64:{}", STANDARD.encode(bytes)), Into::into);
+                batch.reject(record.at(), &original, record.blame(error));
+                Ok(Decoded::Done)
+            }
+            Err(Stop::Error(error)) => Err(record.blame(error)),
+        }
+    }
+
+    async fn learn(&mut self, record: &Record<'_>) -> Result<()> {
+        match self.lack.take() {
+            Some(Lack::Neighbours) => self.read_neighbours(record).await,
+            Some(lack) => self.fetch(lack, record).await,
+            None => Ok(()),
+        }
+    }
+}
+
+impl Events {
+    fn new(reading: &Reading, connection: &Connection, pipeline: &Context) -> Result<Self> {
+        Ok(Self {
+            changes: Changes::new(reading.clone()),
+            avro: reading.schema_registry.as_ref().map(avro::Reader::new).transpose()?,
+            buffers: Default::default(),
+            lack: None,
+            connection: connection.clone(),
+            cluster: Arc::default(),
+            pipeline: pipeline.clone(),
+        })
+    }
+
+    #[inline]
+    fn read(&mut self, record: &Record<'_>, batch: &mut Batch) -> Result<Decoded, Stop> {
+        if self.changes.turn_to(record.topic).is_aside {
+            return Ok(Decoded::Done);
+        }
+        let is_avro = record.value.is_none_or(avro::is_framed);
+        if !is_avro && self.changes.reading.format == RecordFormat::Avro {
+            let remedy = "remove `format`, if the topics have JSON too";
+            return Err(Error::record("the record is not Avro in Confluent's wire format").with_remedy(remedy).into());
+        }
+        let [key, value] = &mut self.buffers;
+        let value = record.value.map(|bytes| text(bytes, self.avro.as_ref(), value)).transpose()?;
+        // A key in any other form does no harm unless it is needed. Beside JSON, a zero starts a binary number.
+        let key = match record.key.map(|bytes| text(bytes, self.avro.as_ref().filter(|_| is_avro), key)) {
+            Some(Err(Stop::Lack(lack))) => return Err(Stop::Lack(lack)),
+            Some(Err(Stop::Error(error))) => Some(Err(error)),
+            Some(Ok(key)) => Some(Ok(key)),
+            None => None,
+        };
+        self.changes.add(record, key, value, batch)
+    }
+
+    async fn fetch(&mut self, lack: Lack, record: &Record<'_>) -> Result<()> {
+        match lack {
+            Lack::Schema => {
+                for bytes in [record.key, record.value].into_iter().flatten() {
+                    if let Some(avro) = &mut self.avro {
+                        avro.learn(bytes).await?;
+                    }
+                }
+            }
+            Lack::Origin(prefixes) => {
+                let known = self.changes.definitions.iter().position(|known| prefixes.first() == Some(&known.prefix));
+                let mut origin = known.map_or(Origin::Foreign, Origin::Ours);
+                if known.is_none()
+                    && let Some(found) = self.ask(move |_, cluster| Definitions::find(cluster, prefixes)).await?
+                {
+                    let all = &mut self.changes.definitions;
+                    let index = all.iter().position(|known| known.prefix == found.prefix).unwrap_or(all.len());
+                    all.extend((index == all.len()).then_some(found));
+                    origin = Origin::Ours(index);
+                }
+                self.changes.topic().origin = origin;
+            }
+            Lack::Definitions => {
+                let Origin::Ours(index) = self.changes.topic().origin else { return Ok(()) };
+                let (topic, partition) = (record.topic.to_owned(), record.partition);
+                let mut definitions = self.changes.definitions[index].clone();
+                let (end, definitions) = self
+                    .ask(move |connection, cluster| {
+                        let end = cluster.end_of(&topic, partition)?;
+                        definitions.refresh(connection, cluster).map(|()| (end, definitions))
+                    })
+                    .await?;
+                self.changes.topic().partition(partition).defined_until = end.max(record.offset + 1);
+                self.changes.definitions[index] = definitions;
+            }
+            Lack::Held(table) => {
+                let columns = self.held(&table).await?;
+                self.changes.hold(&table, columns);
+            }
+            Lack::Neighbours => {}
+        }
+        Ok(())
+    }
+
+    /// The columns of the first target that has the table. After steps they would say nothing of the source's.
+    async fn held(&self, table: &TableName) -> Result<Vec<Column>> {
+        for target in if self.pipeline.has_steps() { Vec::new() } else { self.pipeline.target_proofs().await? } {
+            let columns = target.columns(table).await?;
+            if !columns.is_empty() {
+                return Ok(columns);
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    /// Reads the records just before this one, or else the first of each partition, as a run from the start would have.
+    async fn read_neighbours(&mut self, record: &Record<'_>) -> Result<()> {
+        /// Reaches past the markers of transactions.
+        const NEAR: i64 = 8;
+        const FIRST: usize = 16;
+        let (partition, offset) = (record.partition, record.offset);
+        self.changes.topic().partition(partition).is_known = true;
+        self.rehearse(record.topic, partition, offset - NEAR..offset, usize::MAX).await?;
+        if self.changes.knows_table() {
+            return Ok(());
+        }
+        self.changes.topic().was_searched = true;
+        let deleted = self.changes.topic().partition(partition).deleted.clone();
+        let topic = record.topic.to_owned();
+        let partitions = self.ask(move |_, cluster| cluster.find(&topic)).await?.partitions;
+        for other in 0..partitions as i32 {
+            if !self.changes.knows_table() {
+                let was = self.changes.topic().partition(other).clone();
+                self.rehearse(record.topic, other, 0..i64::MAX, FIRST).await?;
+                *self.changes.topic().partition(other) = was;
+            }
+        }
+        self.changes.topic().partition(partition).deleted = deleted;
+        Ok(())
+    }
+
+    /// Reads at most so many records that have a value, for what they teach, and drops their changes.
+    async fn rehearse(
+        &mut self,
+        topic: &str,
+        partition: i32,
+        offsets: std::ops::Range<i64>,
+        most: usize,
+    ) -> Result<()> {
+        let name = topic.to_owned();
+        let found = self.ask(move |connection, _| {
+            let mut found = Vec::new();
+            scan_from(connection, &name, Some(partition), offsets.start.max(0), |record| {
+                if record.offset >= offsets.end {
+                    return Ok(ControlFlow::Break(()));
+                }
+                let owned = |value: &[u8]| (record.offset, record.timestamp, record.key.map(Vec::from), value.to_vec());
+                found.extend(record.value.map(owned));
+                Ok(if found.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+            })?;
+            Ok(found)
+        });
+        for (offset, timestamp, key, value) in found.await? {
+            let (key, value) = (key.as_deref(), Some(&*value));
+            let record = Record { topic, partition, offset, timestamp, key, value, ..Record::default() };
+            loop {
+                match self.read(&record, &mut Batch::new("")) {
+                    Err(Stop::Lack(lack)) if !matches!(lack, Lack::Neighbours) => self.fetch(lack, &record).await?,
+                    _ => break,
+                }
+            }
+        }
+        self.changes.forget_announcements();
+        Ok(())
+    }
+
+    /// Does blocking work on the cluster, which is connected to at the first need.
+    async fn ask<T, F>(&self, ask: F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Connection, &Cluster) -> Result<T> + Send + 'static,
+    {
+        let (connection, cluster) = (self.connection.clone(), self.cluster.clone());
+        let work = move || {
+            let mut cluster = cluster.lock().unwrap_or_else(PoisonError::into_inner);
+            let cluster = match &mut *cluster {
+                Some(cluster) => cluster,
+                none => none.insert(Cluster::connect(&connection)?),
+            };
+            cluster.poll();
+            ask(&connection, cluster)
+        };
+        on_thread(work).await
+    }
+}
+
+/// The JSON of a key or a value.
+#[inline]
+fn text<'a>(mut bytes: &'a [u8], avro: Option<&avro::Reader>, buffer: &'a mut Vec<u8>) -> Result<&'a str, Stop> {
+    if avro::is_framed(bytes) {
+        let avro = avro.ok_or_else(|| {
+            Error::record("the record is not JSON").with_remedy("if it is Avro, set `schema_registry`")
+        })?;
+        if !avro.knows(bytes) {
+            return Err(Stop::Lack(Lack::Schema));
+        }
+        buffer.clear();
+        avro.json(bytes, buffer)?;
+        bytes = buffer;
+    }
+    let text =
+        str::from_utf8(bytes).map_err(|_| Error::record("the record is not UTF-8").with_remedy("write it as JSON"))?;
+    Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
+}
