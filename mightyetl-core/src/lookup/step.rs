@@ -1,5 +1,6 @@
 //! Runs the lookups of a batch, and then joins their answers to its records in order.
 
+use std::borrow::Cow;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
@@ -9,8 +10,8 @@ use tokio::sync::Semaphore;
 use super::cache::Cache;
 use super::join::Join;
 use super::{Found, Lookup, LookupOptions, NoMatch};
-use crate::steps::{names_table, unsent};
-use crate::{Batch, Cell, Change, Error, ErrorKind, Op, Output, Result, Table, Transform};
+use crate::steps::{names_table, repeated, unsent};
+use crate::{Batch, Cell, Change, Column, Error, ErrorKind, Op, Output, Result, Table, Transform, value};
 
 /// Changes that share an offset share a batch, so a batch's answers are all in memory at once.
 const MAX_BATCH_BYTES: usize = 128 << 20;
@@ -89,10 +90,20 @@ impl<L: Lookup> LookupStep<L> {
             let needless = self.options.no_match != NoMatch::Drop && cells.clone().all(|cell| cell == Cell::Unchanged);
             return if needless { Ok(None) } else { Err(unsent(&self.fields[missing])) };
         }
-        let fields = Table::new(table.name.clone(), places.iter().map(|&place| table.columns[place].clone()));
-        let mut values = Batch::new(change.batch.lane().clone());
+        let mut fields = Table::new(table.name.clone(), places.iter().map(|&place| table.columns[place].clone()));
         // Outside an update, an unchanged cell is a key that a JSON record lacks.
-        values.push(Op::Read, &Arc::new(fields), change.offset(), cells.map(Cell::value))?;
+        let mut cells: Vec<_> = cells.map(|cell| cell.value().map(Cow::Borrowed)).collect();
+        // An attribute is an array as soon as one entry repeats it, which must not change what the others look up.
+        for (column, cell) in fields.columns.iter_mut().zip(&mut cells).filter(|_| repeated::has_entries(table)) {
+            if let Some(element) = repeated::element(&column.ty).cloned() {
+                *column = Column::new(&column.name, element);
+                if let Some(Cow::Borrowed(array)) = *cell {
+                    *cell = value::elements(array, b',').next().transpose()?;
+                }
+            }
+        }
+        let mut values = Batch::new(change.batch.lane().clone());
+        values.push(Op::Read, &Arc::new(fields), change.offset(), cells.iter().map(Option::as_deref))?;
         Ok(Some(values))
     }
 

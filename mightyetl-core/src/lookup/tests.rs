@@ -145,3 +145,14 @@ async fn the_source_is_asked_for_small_batches() {
         Pipeline::new("test", Expects(rows)).transform(step).to(Recorder::default()).run().await.unwrap();
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_entry_looks_up_the_first_value_of_an_attribute() {
+    let columns = [Column::new("dn", Type::Text), Column::new("ask", crate::steps::repeated::array_of(Type::Text))];
+    let table = Arc::new(Table::new(TableName::new("s", "t"), columns).with_key([0]));
+    let (mut batch, recorder) = (Batch::new("log"), Recorder::default());
+    batch.push(Op::Read, &table, 1, ["cn=a", r#"{"[{\"n\":7}]",[]}"#]).unwrap();
+    let step = LookupStep::new("echo", ["ask"], Echo(Arc::default()), LookupOptions::new());
+    Pipeline::new("test", Script(vec![batch])).transform(step).to(recorder.clone()).run().await.unwrap();
+    assert_eq!(recorder.changes()[0].after[2].as_deref(), Some("7"));
+}

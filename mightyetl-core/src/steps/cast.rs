@@ -77,26 +77,30 @@ impl Step for Cast {
 
     fn plan(&self, planner: &mut Planner) -> Result<()> {
         for (index, (name, Readable(to))) in planner.find_each(self.columns.names())?.into_iter().zip(&self.columns.0) {
-            let (from, to) = (planner.table.columns[index].ty.clone(), to.clone());
-            if from == to {
-                continue;
-            }
-            // A format is for text: a date or a time already has a cell's form.
-            let is_typed =
-                matches!(from, Type::Date | Type::Time { .. } | Type::Timestamp { .. } | Type::TimestampTz { .. });
-            let format =
-                self.formats.0.iter().find(|(column, _)| column == name && !is_typed).map(|(_, it)| it.clone());
-            let in_key = planner.table.key.contains(&index);
-            let column = planner.retype(index, to.clone());
-            column.nullable |= matches!(from, Type::Text | Type::Json) && !in_key;
-            planner.edit(index, move |text, out| {
-                let made = cast(text, &from, &to, format.as_deref(), out)?;
-                match made {
-                    Made::Text if in_key && from != Type::Bool && out != text => Err(respelt_key()),
-                    Made::Null if in_key => Err(respelt_key()),
-                    made => Ok(made),
+            let plan = |planner: &mut Planner| {
+                let (from, to) = (planner.table.columns[index].ty.clone(), to.clone());
+                if from == to {
+                    return Ok(());
                 }
-            })?;
+                // A format is for text: a date or a time already has a cell's form.
+                let is_typed =
+                    matches!(from, Type::Date | Type::Time { .. } | Type::Timestamp { .. } | Type::TimestampTz { .. });
+                let format =
+                    self.formats.0.iter().find(|(column, _)| column == name && !is_typed).map(|(_, it)| it.clone());
+                let in_key = planner.table.key.contains(&index);
+                let column = planner.retype(index, to.clone());
+                column.nullable |= matches!(from, Type::Text | Type::Json) && !in_key;
+                planner.edit(index, move |text, out| {
+                    let made = cast(text, &from, &to, format.as_deref(), out)?;
+                    match made {
+                        Made::Text if in_key && from != Type::Bool && out != text => Err(respelt_key()),
+                        Made::Null if in_key => Err(respelt_key()),
+                        made => Ok(made),
+                    }
+                })
+            };
+            // As text, an array is what Postgres prints for it.
+            if *to == Type::Text { plan(planner) } else { planner.per_value(index, plan) }?;
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use super::convert::{self, Readable};
 use super::moment::{Moment, Order, read_time};
 use super::numeral::Numeral;
+use super::repeated;
 use crate::value::{self, Extended};
 use crate::{Error, Result, Type};
 
@@ -18,6 +19,8 @@ use crate::{Error, Result, Type};
 ///
 /// Values are compared as their column's type, or as the one given. In a text column, bounds that are numbers or
 /// dates compare as such.
+///
+/// An array is valid if each of its values is. It is in a filter's set if one value is, and none is `forbidden`.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[must_use]
@@ -141,6 +144,7 @@ impl Condition {
 
     /// The test for a column of this type.
     pub(super) fn test(&self, column: &Type) -> Result<Test> {
+        let (repeats, column) = repeated::element(column).map_or((false, column), |element| (true, element));
         let ty = self.r#type.as_ref().map_or(column, |ty| &ty.0);
         let (order, equality) = (self.order(ty)?, Scale::of(ty));
         let rank = |scale: Scale, key: &str, Literal(text): &Literal| {
@@ -163,6 +167,7 @@ impl Condition {
         ];
         let bounds = self.bounds().map(|(key, bound, holds)| Ok((key, rank(order, key, bound)?, holds)));
         Ok(Test {
+            repeats,
             required: self.required,
             is_null: self.is_null,
             asks_for_value: self.asks_for_value(),
@@ -307,6 +312,8 @@ fn instant(text: &str) -> Result<i128> {
 
 /// A [`Condition`] for one column.
 pub(super) struct Test {
+    /// Whether a cell is an array of the values that it is for.
+    repeats: bool,
     required: bool,
     is_null: Option<bool>,
     asks_for_value: bool,
@@ -322,16 +329,53 @@ pub(super) struct Test {
 }
 
 impl Test {
-    /// Whether a value is in a filter's set. It is an error if it cannot be compared.
+    /// Whether a cell is in a filter's set. It is an error if it cannot be compared.
     #[inline]
-    pub(super) fn matches(&self, value: Option<&str>) -> Result<bool> {
+    pub(super) fn matches(&self, cell: Option<&str>) -> Result<bool> {
+        let Some(array) = cell.filter(|_| self.repeats) else { return self.matches_one(cell) };
+        let mut found = None;
+        for value in value::elements(array, b',') {
+            let value = value?;
+            if self.is_forbidden(&value)? {
+                return Ok(false);
+            }
+            found = Some(found == Some(true) || self.matches_one(Some(&value))?);
+        }
+        Ok(found.unwrap_or(!self.required && !self.asks_for_value && self.is_null != Some(true)))
+    }
+
+    /// Fails for a cell that is not valid. NULL is, unless a value is asked for.
+    #[inline]
+    pub(super) fn validate(&self, cell: Option<&str>) -> Result<()> {
+        let Some(array) = cell.filter(|_| self.repeats) else { return self.validate_one(cell) };
+        let mut values = value::elements(array, b',').peekable();
+        match values.peek() {
+            None if self.required => self.validate_one(None),
+            None if self.is_null == Some(true) => self.validate_one(cell),
+            _ => values.try_for_each(|value| self.validate_one(Some(&value?))),
+        }
+    }
+
+    fn is_forbidden(&self, text: &str) -> Result<bool> {
+        let forbidden = self.lists.iter().find(|(key, _)| *key == "forbidden");
+        forbidden.map_or(Ok(false), |(_, list)| self.is_in(list, text))
+    }
+
+    #[inline]
+    fn is_in(&self, list: &[Ranked], text: &str) -> Result<bool> {
+        let rank = self.equality.rank(text)?;
+        Ok(list.binary_search_by(|listed| self.equality.compare(rank, text, listed).reverse()).is_ok())
+    }
+
+    #[inline]
+    fn matches_one(&self, value: Option<&str>) -> Result<bool> {
         let value = self.present(value);
         Ok((value.is_some() || !self.asks_for_value) && self.broken(value)?.is_none())
     }
 
-    /// Fails for a value that is not valid. NULL is, unless a value is asked for.
+    /// [Validates](Self::validate) one value, even if cells are arrays.
     #[inline]
-    pub(super) fn validate(&self, value: Option<&str>) -> Result<()> {
+    pub(super) fn validate_one(&self, value: Option<&str>) -> Result<()> {
         let Some(key) = self.broken(self.present(value))? else { return Ok(()) };
         let cause = match key {
             "required" => "a required value is missing".into(),
@@ -371,9 +415,7 @@ impl Test {
             return Ok(Some("type"));
         }
         for (key, list) in &self.lists {
-            let rank = self.equality.rank(text)?;
-            let found = list.binary_search_by(|listed| self.equality.compare(rank, text, listed).reverse());
-            if found.is_ok() == (*key == "forbidden") {
+            if self.is_in(list, text)? == (*key == "forbidden") {
                 return Ok(Some(key));
             }
         }

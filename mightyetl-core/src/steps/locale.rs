@@ -185,30 +185,32 @@ impl Step for Locale {
         let kinds = kinds.flat_map(|(list, kind)| list.iter().map(move |_| kind));
         for (index, kind) in planner.find_each(lists.into_iter().flatten())?.into_iter().zip(kinds) {
             planner.refuse_key(index, "convert a copy of it that `compute` makes")?;
-            let (mut converter, from) = (self.converter()?, planner.table.columns[index].ty.clone());
-            // Only text is in a locale. Any other cell has the one form of its type.
-            converter.from = converter.from.filter(|_| from == Type::Text);
-            let in_utc =
-                self.to_zone.is_none() && (self.from_zone.is_some() || matches!(from, Type::TimestampTz { .. }));
-            let ty = match kind {
-                Kind::Number if self.to.is_none() => Type::Decimal(None),
-                Kind::Date if self.to.is_none() => Type::Date,
-                Kind::Timestamp if self.to.is_none() && in_utc => Type::TimestampTz { precision: 6 },
-                Kind::Timestamp if self.to.is_none() => Type::Timestamp { precision: 6 },
-                _ => Type::Text,
-            };
-            planner.retype(index, ty).nullable |= from == Type::Text;
-            let codes = self.lookup()?;
-            planner.edit(index, move |text, out| {
-                match (kind, text.trim()) {
-                    (_, "") => return Ok(Made::Null),
-                    (Kind::Date | Kind::Timestamp, text) if is_infinite(text) => out.push_str(text),
-                    (Kind::Number, text) => converter.number(text, out)?,
-                    (Kind::Date, text) => converter.write_date(converter.read(text)?.date()?, out),
-                    (Kind::Timestamp, text) => converter.timestamp(text, in_utc, out)?,
-                    (Kind::Language, text) => language(text, &codes, out)?,
-                }
-                Ok(Made::Text)
+            planner.per_value(index, |planner| {
+                let (mut converter, from) = (self.converter()?, planner.table.columns[index].ty.clone());
+                // Only text is in a locale. Any other cell has the one form of its type.
+                converter.from = converter.from.filter(|_| from == Type::Text);
+                let in_utc =
+                    self.to_zone.is_none() && (self.from_zone.is_some() || matches!(from, Type::TimestampTz { .. }));
+                let ty = match kind {
+                    Kind::Number if self.to.is_none() => Type::Decimal(None),
+                    Kind::Date if self.to.is_none() => Type::Date,
+                    Kind::Timestamp if self.to.is_none() && in_utc => Type::TimestampTz { precision: 6 },
+                    Kind::Timestamp if self.to.is_none() => Type::Timestamp { precision: 6 },
+                    _ => Type::Text,
+                };
+                planner.retype(index, ty).nullable |= from == Type::Text;
+                let codes = self.lookup()?;
+                planner.edit(index, move |text, out| {
+                    match (kind, text.trim()) {
+                        (_, "") => return Ok(Made::Null),
+                        (Kind::Date | Kind::Timestamp, text) if is_infinite(text) => out.push_str(text),
+                        (Kind::Number, text) => converter.number(text, out)?,
+                        (Kind::Date, text) => converter.write_date(converter.read(text)?.date()?, out),
+                        (Kind::Timestamp, text) => converter.timestamp(text, in_utc, out)?,
+                        (Kind::Language, text) => language(text, &codes, out)?,
+                    }
+                    Ok(Made::Text)
+                })
             })?;
         }
         Ok(())

@@ -15,6 +15,8 @@ use crate::{Error, Result, Type};
 const SHORTEST_KEY: usize = 16;
 
 /// Hides the values of columns, in old rows as in new. The columns become text, and NULL stays NULL.
+///
+/// An array has each of its values hashed, and is redacted as a whole.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[must_use]
@@ -84,8 +86,7 @@ impl Step for Mask {
         let (hashed, redacted) = columns.split_at(self.hash.len());
         for &index in hashed {
             let keyed = Hmac::<Sha256>::new_from_slice(self.secret()).expect("HMAC takes a key of any length");
-            planner.retype(index, Type::Text);
-            planner.edit(index, move |text, out| {
+            let hash = move |text: &str, out: &mut String| {
                 let digest = keyed.clone().chain_update(text).finalize().into_bytes();
                 let mut hex = [0; 64];
                 for (pair, byte) in hex.as_chunks_mut().0.iter_mut().zip(digest) {
@@ -93,6 +94,10 @@ impl Step for Mask {
                 }
                 out.push_str(str::from_utf8(&hex).expect("hex is ASCII"));
                 Ok(Made::Text)
+            };
+            planner.per_value(index, |planner| {
+                planner.retype(index, Type::Text);
+                planner.edit(index, hash)
             })?;
         }
         for &index in redacted {

@@ -15,10 +15,13 @@
 //! }
 //! ```
 
+mod attributes;
 mod carried;
 mod cast;
 mod condition;
 mod convert;
+mod derive;
+mod dn;
 pub(crate) mod edit;
 mod fused;
 mod locale;
@@ -33,6 +36,7 @@ mod pass;
 mod php;
 mod plan;
 mod printed;
+pub(crate) mod repeated;
 mod rules;
 mod shape;
 mod sieve;
@@ -43,9 +47,11 @@ mod tests;
 
 use std::sync::Arc;
 
+pub use attributes::Attributes;
 pub(crate) use carried::{Carried, carried};
 pub use cast::Cast;
 pub use condition::Condition;
+pub use dn::RewriteDn;
 pub(crate) use fused::{Fused, Fusion};
 pub use locale::{Ambiguous, Locale};
 pub use mask::Mask;
@@ -62,8 +68,10 @@ use crate::{Catalog, Error, Registry, Transform};
 /// Adds the `type` of every step in this module.
 pub fn register(registry: Registry) -> Registry {
     registry
+        .step("attributes", Attributes::checked)
         .step("cast", Cast::checked)
         .step("compute", Compute::checked)
+        .step("dn", RewriteDn::checked)
         .step("drop", DropColumns::checked)
         .step("filter", Filter::checked)
         .step("key", Key::checked)

@@ -7,6 +7,7 @@
 use std::mem;
 
 use super::condition::Test;
+use super::derive::{Derivation, Derived, LACKING};
 use super::plan::{Function, Input, Made, Plan, Task, Work};
 use super::unsent;
 use crate::{Cell, Change, Error, ErrorKind, Op, Output, Result, Row};
@@ -77,6 +78,24 @@ impl<'a> Frame<'a> {
         }
         out.push_str(tail);
         self.slots[to] = if has_value { Slot::Buffer(task) } else { NULL };
+    }
+
+    /// Returns the slot of a cell that it needs and lacks. `lacking` stands for the cells that were not sent.
+    fn derive(&mut self, task: usize, to: usize, derive: &Derivation, lacking: Cell<'static>) -> Result<Option<usize>> {
+        let (earlier, later) = self.buffers.split_at_mut(task);
+        let (slots, earlier) = (&self.slots, &*earlier);
+        let sent = |slot| Some(read(slots[slot], earlier)).filter(|cell| *cell != Cell::Unchanged);
+        later[0].clear();
+        let derived =
+            derive(&|slot| Some(slot).filter(|&it| it != LACKING).and_then(sent).unwrap_or(lacking), &mut later[0]);
+        self.slots[to] = match derived? {
+            Derived::Text => Slot::Buffer(task),
+            Derived::Null => NULL,
+            Derived::Copy(slot) => self.slots[slot],
+            Derived::Unchanged => UNSENT,
+            Derived::Unsent(slot) => return Ok(Some(slot)),
+        };
+        Ok(None)
     }
 
     fn first_unsent<'i>(&self, inputs: impl IntoIterator<Item = &'i Input>) -> Option<&'i Input> {
@@ -151,7 +170,7 @@ impl<'a> Pass<'a> {
     fn work(&mut self, task: &Task, index: usize, to: usize) -> Result<()> {
         match &task.work {
             Work::Edit(input, edit) => {
-                let named = |error: Error| error.in_column(&input.name);
+                let named = |error: Error| if error.column().is_some() { error } else { error.in_column(&input.name) };
                 if self.new.present {
                     self.new.edit(index, input.slot, to, edit).map_err(named)?;
                 }
@@ -176,6 +195,7 @@ impl<'a> Pass<'a> {
                 }
             }
             Work::Compute(fields, tail) => self.compute(task, index, to, fields, tail)?,
+            Work::Derive(inputs, derive) => self.derive(task, index, to, inputs, derive)?,
             Work::Filter { tests, any } => self.filter(task, tests, *any)?,
             Work::Key(key) => self.rekey(task, key)?,
         }
@@ -186,7 +206,7 @@ impl<'a> Pass<'a> {
     fn former(&self, task: &Task, slot: usize) -> Cell<'_> {
         match self.old.present {
             true => self.old.cell(slot),
-            false if task.key.contains(&slot) => self.new.cell(slot),
+            false if task.steady.contains(&slot) => self.new.cell(slot),
             false => Cell::Unchanged,
         }
     }
@@ -231,12 +251,39 @@ impl<'a> Pass<'a> {
             self.new.compute(index, to, fields, tail);
             return Ok(());
         };
-        // The result stays unsent, which is right only if every field is as it was.
+        self.leave_unsent(task, inputs(), missing)
+    }
+
+    fn derive(&mut self, task: &Task, index: usize, to: usize, inputs: &[Input], derive: &Derivation) -> Result<()> {
+        if self.new.present {
+            let lacking = if self.updates { Cell::Unchanged } else { Cell::Null };
+            if let Some(slot) = self.new.derive(index, to, derive, lacking)? {
+                let missing = inputs.iter().find(|input| input.slot == slot).expect("it needs only its inputs");
+                self.leave_unsent(task, inputs, missing)?;
+            }
+        }
+        if self.old.present
+            && let Err(error) = self.old.derive(index, to, derive, Cell::Unchanged)
+        {
+            self.old.slots[to] = NULL;
+            let input = inputs.iter().find(|input| Some(&*input.name) == error.column());
+            self.old_was_rejected(task, input.ok_or_else(|| error.clone())?, error)?;
+        }
+        Ok(())
+    }
+
+    /// A result may stay unsent only if all that it is made of is as it was.
+    fn leave_unsent<'i>(
+        &self,
+        task: &Task,
+        inputs: impl IntoIterator<Item = &'i Input>,
+        missing: &Input,
+    ) -> Result<()> {
         let is_as_before = |input: &Input| match self.new.cell(input.slot) {
             Cell::Unchanged => true,
             cell => cell == self.former(task, input.slot),
         };
-        if inputs().all(is_as_before) { Ok(()) } else { Err(unsent(&missing.name)) }
+        if inputs.into_iter().all(is_as_before) { Ok(()) } else { Err(unsent(&missing.name)) }
     }
 
     fn filter(&mut self, task: &Task, tests: &[(Input, Test)], any: bool) -> Result<()> {
@@ -310,7 +357,7 @@ impl<'a> Pass<'a> {
 
 /// Whether a row is in a filter's set, or else the unsent cell on which that hangs.
 #[inline]
-fn judge<'t, 'c>(
+pub(super) fn judge<'t, 'c>(
     tests: &'t [(Input, Test)],
     any: bool,
     cell: impl Fn(usize) -> Cell<'c>,

@@ -6,7 +6,9 @@
 use std::sync::Arc;
 
 use super::condition::Test;
+use super::derive::{Cells, Derivation, Derived};
 use super::fused::{Step, applies};
+use super::repeated;
 use super::structure::{Touched, hold_back, with_late_rules};
 use crate::{Column, Error, Result, Table, Type};
 
@@ -19,7 +21,7 @@ pub(super) enum Made {
     Null,
 }
 
-pub(super) type Function = Box<dyn Fn(&str, &mut String) -> Result<Made> + Send + Sync>;
+pub(super) type Function = Arc<dyn Fn(&str, &mut String) -> Result<Made> + Send + Sync>;
 
 /// A slot, with its column's name for errors.
 #[derive(Clone)]
@@ -32,7 +34,9 @@ pub(super) enum Work {
     Edit(Input, Function),
     /// Fields, each with the text before it, and the text after the last.
     Compute(Vec<(String, Input)>, String),
-    Validate(Input, Test),
+    /// Makes a cell of those of its inputs.
+    Derive(Vec<Input>, Derivation),
+    Validate(Input, Arc<Test>),
     Filter {
         tests: Vec<(Input, Test)>,
         any: bool,
@@ -47,6 +51,8 @@ pub(super) struct Task {
     pub(super) work: Work,
     /// The slots of the key before the task.
     pub(super) key: Vec<usize>,
+    /// Those, and the slots that are made of a key alone: what an update without an old row leaves as it was.
+    pub(super) steady: Vec<usize>,
     /// The columns before the task.
     pub(super) columns: Vec<Input>,
 }
@@ -76,13 +82,18 @@ pub(super) struct Planner {
     /// The table as the steps so far leave it.
     pub(super) table: Table,
     pub(super) touched: Touched,
-    slots: Vec<usize>,
+    pub(super) slots: Vec<usize>,
+    steady: Vec<usize>,
     width: usize,
     tasks: Vec<Task>,
     step: (usize, &'static str),
     /// The slots that show the source's key.
     of_key: Vec<usize>,
     pub(super) masks_key: bool,
+    /// Whether the source's rows are directory entries.
+    pub(super) has_entries: bool,
+    /// Whether an edit is for each value of an array.
+    pub(super) edits_each: bool,
 }
 
 impl Planner {
@@ -99,6 +110,9 @@ impl Planner {
             step: (0, ""),
             of_key,
             masks_key: false,
+            steady: Vec::new(),
+            has_entries: repeated::has_entries(source),
+            edits_each: false,
         }
     }
 
@@ -147,10 +161,37 @@ impl Planner {
 
     /// Adds a task, and returns the slot of its result.
     pub(super) fn push(&mut self, work: Work) -> usize {
-        let key = self.table.key.iter().map(|&index| self.slots[index]).collect();
+        let key: Vec<_> = self.table.key.iter().map(|&index| self.slots[index]).collect();
+        let new: Vec<_> = key.iter().filter(|slot| !self.steady.contains(slot)).collect();
+        self.steady.extend(new);
+        let is_steady = |input: &Input| self.steady.contains(&input.slot);
+        let is_steady = match &work {
+            Work::Edit(input, _) => is_steady(input),
+            Work::Compute(fields, _) => fields.iter().all(|(_, input)| is_steady(input)),
+            Work::Derive(inputs, _) => inputs.iter().all(is_steady),
+            _ => false,
+        };
         let columns = (0..self.slots.len()).map(|index| self.input(index)).collect();
-        self.tasks.push(Task { step: self.step, work, key, columns });
-        self.width + self.tasks.len() - 1
+        self.tasks.push(Task { step: self.step, work, key, steady: self.steady.clone(), columns });
+        let slot = self.width + self.tasks.len() - 1;
+        self.steady.extend(is_steady.then_some(slot));
+        slot
+    }
+
+    /// Adds a task that makes a cell of those of `inputs`, and returns its slot.
+    pub(super) fn derive(
+        &mut self,
+        inputs: Vec<Input>,
+        derive: impl Fn(Cells<'_, '_>, &mut String) -> Result<Derived> + Send + Sync + 'static,
+    ) -> usize {
+        self.push(Work::Derive(inputs, Box::new(derive)))
+    }
+
+    /// Makes these columns the key.
+    pub(super) fn rekey(&mut self, key: Vec<usize>) {
+        self.push(Work::Key(key.iter().map(|&index| self.input(index)).collect()));
+        key.iter().for_each(|&index| self.table.columns[index].nullable = false);
+        (self.table.key, self.touched.rekeyed) = (key, true);
     }
 
     /// Has each value of a column replaced, the one that its older rows have included.
@@ -159,6 +200,11 @@ impl Planner {
         index: usize,
         edit: impl Fn(&str, &mut String) -> Result<Made> + Send + Sync + 'static,
     ) -> Result<()> {
+        let mut edit: Function = Arc::new(edit);
+        self.edit_changes(self.table.columns[index].name.clone(), edit.clone());
+        if self.edits_each {
+            edit = Arc::new(repeated::of_each(edit));
+        }
         let column = &mut self.table.columns[index];
         if let Some(backfill) = column.backfill.take() {
             let mut text = String::new();
@@ -177,7 +223,7 @@ impl Planner {
             };
         }
         self.touched.edited.push(column.name.clone());
-        let slot = self.push(Work::Edit(self.input(index), Box::new(edit)));
+        let slot = self.push(Work::Edit(self.input(index), edit));
         self.of_key.extend(self.shows_key(index).then_some(slot));
         self.slots[index] = slot;
         Ok(())
@@ -198,13 +244,13 @@ impl Planner {
     }
 
     /// Puts a task's result into a column, or into a new one at the end.
-    pub(super) fn assign(&mut self, index: Option<usize>, name: &str, slot: usize) {
+    pub(super) fn assign(&mut self, index: Option<usize>, name: &str, slot: usize, ty: Type) {
         let Some(index) = index else {
             self.touched.gone.push(name.into());
-            self.table.columns.push(Column::new(name, Type::Text));
+            self.table.columns.push(Column::new(name, ty));
             return self.slots.push(slot);
         };
-        let column = self.retype(index, Type::Text);
+        let column = self.retype(index, ty);
         (column.nullable, column.backfill) = (true, None);
         self.slots[index] = slot;
     }
@@ -214,7 +260,9 @@ impl Planner {
         if kept.is_empty() {
             return Err(Error::fatal("no column would be left").with_remedy("keep at least one"));
         }
-        for index in (0..self.slots.len()).filter(|index| !kept.contains(index)) {
+        let gone: Vec<_> = (0..self.slots.len()).filter(|index| !kept.contains(index)).collect();
+        self.forget_changes(gone.clone());
+        for index in gone {
             self.refuse_key(index, "keep the column")?;
             self.touched.gone.push(self.table.columns[index].name.clone());
         }

@@ -15,7 +15,8 @@ use crate::Result;
 /// Changes the case of columns, rounds them, or runs your own functions on them.
 ///
 /// The same rules serve as a step of a pipeline and in an [`Admission`](crate::admission::Admission). Names match in
-/// any case, rules for one column run in the order given, and NULL and unchanged cells are left alone.
+/// any case, rules for one column run in the order given, and NULL and unchanged cells are left alone. A step applies
+/// them to each value of an array.
 ///
 /// A record of a batch need not have a rule's column. A table must, so that a misspelt name cannot let values through.
 ///
@@ -115,14 +116,17 @@ impl Step for Rules {
                 planner
                     .refuse_key(index, "remove the rule, or write your own with `Rules::rule` if keys stay distinct")?;
             }
-            let edit = edit.fit(&mut planner.table.columns[index]);
-            let edit = edit.map_err(|error| error.in_column(column).with_remedy("remove the rule for this column"))?;
-            planner.edit(index, move |text, out| match edit.append(text, out) {
-                Ok(()) => Ok(Made::Text),
-                Err(error) if error.remedy().is_some() => Err(error),
-                Err(error) => {
-                    Err(error.with_remedy("change the rule, or correct or filter such values in a step before it"))
-                }
+            planner.per_value(index, |planner| {
+                let edit = edit.fit(&mut planner.table.columns[index]);
+                let edit =
+                    edit.map_err(|error| error.in_column(column).with_remedy("remove the rule for this column"))?;
+                planner.edit(index, move |text, out| match edit.append(text, out) {
+                    Ok(()) => Ok(Made::Text),
+                    Err(error) if error.remedy().is_some() => Err(error),
+                    Err(error) => {
+                        Err(error.with_remedy("change the rule, or correct or filter such values in a step before it"))
+                    }
+                })
             })?;
         }
         Ok(())

@@ -8,7 +8,8 @@ use super::names::names_table;
 use super::options::{Named, require_work, strings};
 use super::plan::{Planner, Work};
 use super::{Part, Template};
-use crate::{Error, Result, TableName};
+use crate::value::ValueChanges;
+use crate::{Error, Result, TableName, Type};
 
 /// Keeps the listed columns, in that order. The key has to be among them.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -37,7 +38,10 @@ impl Step for Select {
 
     fn plan(&self, planner: &mut Planner) -> Result<()> {
         planner.touched.selected = true;
-        planner.keep(&planner.find_each(&self.columns)?)
+        let mut kept = planner.find_each(&self.columns)?;
+        // They are part of the columns that they change.
+        kept.extend(ValueChanges::find(&planner.table).filter(|index| !kept.contains(index)));
+        planner.keep(&kept)
     }
 }
 
@@ -123,6 +127,20 @@ impl Step for Rename {
             let old = std::mem::replace(&mut planner.table.columns[index].name, new.clone());
             planner.touched.renamed.push((old, new.clone()));
         }
+        let renamed = planner.touched.renamed.clone();
+        if renamed.iter().any(|(old, _)| old == ValueChanges::COLUMN) {
+            return Err(Error::fatal("under another name, the column's values would get past later steps")
+                .in_column(ValueChanges::COLUMN)
+                .with_remedy("leave its name, or `drop` it"));
+        }
+        planner.revise_changes(move |changes| {
+            for change in changes {
+                if let Some((_, new)) = renamed.iter().find(|(old, _)| *old == change.column) {
+                    change.column.clone_from(new);
+                }
+            }
+            Ok(())
+        });
         let columns = &planner.table.columns;
         match self.columns.values().find(|new| columns.iter().filter(|column| column.name == **new).count() > 1) {
             None => Ok(()),
@@ -175,15 +193,15 @@ impl Step for Key {
     fn plan(&self, planner: &mut Planner) -> Result<()> {
         let key = planner.find_each(&self.columns)?;
         if key != planner.table.key {
-            planner.push(Work::Key(key.iter().map(|&index| planner.input(index)).collect()));
-            key.iter().for_each(|&index| planner.table.columns[index].nullable = false);
-            (planner.table.key, planner.touched.rekeyed) = (key, true);
+            planner.rekey(key);
         }
         Ok(())
     }
 }
 
 /// Fills text columns from [`Template`]s. NULL is left out, and a result whose fields are all NULL is NULL.
+///
+/// An array gives its first value.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[must_use]
@@ -221,15 +239,17 @@ impl Step for Compute {
                 match part {
                     Part::Text(literal) => text = literal,
                     Part::Field(field) => {
-                        fields
-                            .push((std::mem::take(&mut text).into(), planner.input(planner.table.find_column(field)?)));
+                        let index = planner.table.find_column(field)?;
+                        fields.push((std::mem::take(&mut text).into(), planner.first_value(index)));
                     }
                 }
             }
             let replaced = planner.table.find_column(name).ok();
             replaced.map(|index| planner.refuse_key(index, "compute a new column")).transpose()?;
+            planner.require_all_values(fields.iter().map(|(_, input)| input));
+            replaced.into_iter().for_each(|index| planner.forget_changes([index]));
             let slot = planner.push(Work::Compute(fields, text.into()));
-            planner.assign(replaced, name, slot);
+            planner.assign(replaced, name, slot, Type::Text);
         }
         Ok(())
     }

@@ -1,13 +1,17 @@
 //! Steps that hold rows back by [`Condition`]s: `filter` and `validate`.
 
+use std::sync::Arc;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::condition::{Condition, Test};
+use super::derive::{Derived, When};
 use super::fused::{Step, step};
 use super::options::{Named, require_work};
 use super::plan::{Input, Planner, Work};
-use crate::Result;
+use crate::value::Verb;
+use crate::{Cell, Result};
 
 /// Keeps the rows that meet conditions. An update that leaves their set becomes a delete, and one that enters it
 /// brings its whole row.
@@ -64,6 +68,9 @@ pub struct Validate {
     table: Option<String>,
     /// Each column's condition. NULL is valid unless the value is `required`.
     columns: Named<Condition>,
+    /// The conditions, by column, of the rows that it is for. Default: every row.
+    #[serde(default)]
+    when: Named<Condition>,
 }
 
 impl Validate {
@@ -77,29 +84,64 @@ impl Validate {
         self.columns.0.push((name.into(), condition));
         self
     }
+
+    /// Limits it to the rows that meet a condition, and any others that are set.
+    pub fn when(mut self, column: impl Into<String>, condition: Condition) -> Self {
+        self.when.0.push((column.into(), condition));
+        self
+    }
 }
 
 step!(Validate, "validate");
 
 impl Step for Validate {
     fn verify(&self) -> Result<()> {
+        verify_each(&self.when)?;
         verify(&self.columns)
     }
 
     fn plan(&self, planner: &mut Planner) -> Result<()> {
         for (input, test) in tests(&self.columns, planner)? {
-            planner.push(Work::Validate(input, test));
+            let test = Arc::new(test);
+            validate_changes(input.name.clone(), test.clone(), planner);
+            if self.when.0.is_empty() {
+                planner.push(Work::Validate(input, test));
+                continue;
+            }
+            let when = When::new(&self.when, planner)?;
+            planner.derive(when.inputs().chain([input.clone()]).collect(), move |cells, _| {
+                let cell = cells(input.slot);
+                match (cell != Cell::Unchanged).then(|| test.validate(cell.value())) {
+                    Some(Err(error)) if when.holds(cells)? != Ok(false) => Err(error.in_column(&input.name)),
+                    _ => Ok(Derived::Null),
+                }
+            });
         }
         Ok(())
     }
 }
 
+/// Rejects a row that adds a single value which is not valid, or that ends by removing a required attribute.
+fn validate_changes(name: String, test: Arc<Test>, planner: &mut Planner) {
+    planner.revise_changes(move |changes| {
+        let own = changes.iter().filter(|change| change.column == name);
+        let added = own.clone().filter(|it| matches!(it.op, Verb::Add | Verb::Replace)).flat_map(|it| &it.values);
+        let removed = own.clone().next_back().filter(|last| last.values.is_empty()).map(|_| None);
+        let mut values = added.map(|value| Some(value.as_str())).chain(removed);
+        values.try_for_each(|value| test.validate_one(value)).map_err(|error| error.in_column(&name))
+    });
+}
+
+pub(super) fn verify_each(columns: &Named<Condition>) -> Result<()> {
+    columns.0.iter().try_for_each(|(name, condition)| condition.verify().map_err(|error| error.in_column(name)))
+}
+
 fn verify(columns: &Named<Condition>) -> Result<()> {
-    columns.0.iter().try_for_each(|(name, condition)| condition.verify().map_err(|error| error.in_column(name)))?;
+    verify_each(columns)?;
     require_work(columns.0.len(), "`columns`")
 }
 
-fn tests(columns: &Named<Condition>, planner: &Planner) -> Result<Vec<(Input, Test)>> {
+pub(super) fn tests(columns: &Named<Condition>, planner: &Planner) -> Result<Vec<(Input, Test)>> {
     let tests = columns.0.iter().map(|(name, condition)| {
         let index = planner.table.find_column(name)?;
         let test = condition.test(&planner.table.columns[index].ty).map_err(|error| error.in_column(name))?;

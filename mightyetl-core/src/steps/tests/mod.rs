@@ -1,3 +1,4 @@
+mod entries;
 mod php;
 mod properties;
 mod streams;
