@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use mightyetl_core::{Batch, Catalog, Context, Error, Offset, Result, Table, async_trait};
+use mightyetl_core::{Batch, Catalog, Context, Error, Offset, Result, Table, Transaction, async_trait};
 use rdkafka::message::{BorrowedHeaders, BorrowedMessage, Headers, Message};
 
 use crate::client::Connection;
@@ -63,6 +63,8 @@ pub(crate) enum Decoded {
     /// It empties this table. The reader adds the change, once for all partitions.
     Truncate {
         table: Arc<Table>,
+        /// It has no id if the truncate [starts a copy](mightyetl_core::Change::starts_copy).
+        transaction: Transaction,
         /// Whether its writer puts it into every partition that has rows of the table, as our target does.
         everywhere: bool,
     },

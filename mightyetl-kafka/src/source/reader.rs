@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mightyetl_core::{Batch, Error, Feed, Lane, Result, Resume, Table};
+use mightyetl_core::{Batch, Error, Feed, Lane, Result, Resume, Table, Transaction};
 use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
@@ -208,7 +208,9 @@ impl<'a> Reader<'a> {
                     tracing::info!("passing over a truncate of {}", table.name);
                     break;
                 }
-                Decoded::Truncate { table, everywhere } => return self.halt(&record, table, everywhere).await,
+                Decoded::Truncate { table, transaction, everywhere } => {
+                    return self.halt(&record, table, transaction, everywhere).await;
+                }
             }
         }
         let place = &mut self.cursors[self.current].place;
@@ -241,7 +243,13 @@ impl<'a> Reader<'a> {
     }
 
     /// Stops the current partition at a truncate, while the others go on.
-    async fn halt(&mut self, record: &Record<'_>, table: Arc<Table>, everywhere: bool) -> Result<()> {
+    async fn halt(
+        &mut self,
+        record: &Record<'_>,
+        table: Arc<Table>,
+        transaction: Transaction,
+        everywhere: bool,
+    ) -> Result<()> {
         let index = self.current;
         // The decoder may have announced the table.
         self.has_moved |= !self.batch.is_empty();
@@ -252,8 +260,9 @@ impl<'a> Reader<'a> {
             partition: cursor.partition.clone(),
             place: Place { next: record.offset, ..cursor.place },
             timestamp: record.timestamp,
-            checksum: crc32c::crc32c(record.value.unwrap_or_default()),
+            checksum: crc32c::crc32c(record.value.or_else(|| record.header("mightyetl.truncated")).unwrap_or_default()),
             table,
+            transaction,
             everywhere,
             desk: self.desk.clone(),
             out: self.out.clone(),

@@ -15,7 +15,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mightyetl_core::{Batch, Error, Feed, Op, Result, Table};
+use mightyetl_core::{Batch, Error, Feed, Op, Result, Table, Transaction};
 use tokio::sync::Notify;
 
 use super::desk::{Bounds, Desk};
@@ -30,6 +30,7 @@ pub(super) struct Meeting {
     /// Of the record's value, which is the same in every partition.
     pub(super) checksum: u32,
     pub(super) table: Arc<Table>,
+    pub(super) transaction: Transaction,
     pub(super) everywhere: bool,
     pub(super) desk: Arc<Desk>,
     pub(super) out: Feed,
@@ -88,7 +89,11 @@ impl Meeting {
         let lane = self.partition.lane();
         let mut batch = Batch::new(lane.clone());
         if matches!(place.halt, Some(Halt::Emptied(_))) {
-            batch.start(Op::Truncate, &self.table, place.offset()).finish()?;
+            batch.begin(self.transaction.clone());
+            // A target may drop its indexes for a copy, until the table is ready.
+            for op in [Op::Truncate, Op::Ready] {
+                batch.start(op, &self.table, place.offset()).finish()?;
+            }
         }
         batch.mark(lane, place.position());
         self.out.send(batch).await?;
