@@ -11,6 +11,7 @@
 //! | `kafka-gssapi` | Kerberos for Kafka |
 //! | `mysql` | `MySqlSource` and `MySqlTarget`, for MySQL and MariaDB |
 //! | `http` | `HttpSource` and `HttpTarget` |
+//! | `ldap` | `LdapSource` and `LdapTarget` |
 //! | `sql` | `SqlSource` and `SqlStep`, on PostgreSQL and, with their features, on MySQL and SQLite |
 //! | `sqlite` | `SqliteTarget`, and compiles SQLite |
 //! | `file` | `FileSource`, `FileStep` and `FileTarget`: CSV, TSV, JSON and JSON Lines |
@@ -27,6 +28,8 @@ pub mod server;
 pub use mightyetl_connectors::file::{self, FileSource, FileStep, FileTarget};
 #[cfg(feature = "http")]
 pub use mightyetl_connectors::http::{self, HttpSource, HttpTarget};
+#[cfg(feature = "ldap")]
+pub use mightyetl_connectors::ldap::{self, LdapSource, LdapTarget};
 #[cfg(feature = "mysql")]
 pub use mightyetl_connectors::mysql::{self, MySqlSource, MySqlTarget};
 #[cfg(feature = "script")]
@@ -55,6 +58,8 @@ pub fn registry() -> Registry {
     let registry = (registry.source("http", HttpSource::checked))
         .step("http", HttpSource::into_step)
         .target("http", HttpTarget::checked);
+    #[cfg(feature = "ldap")]
+    let registry = registry.source("ldap", LdapSource::checked).target("ldap", LdapTarget::checked);
     #[cfg(feature = "sql")]
     let registry = registry.source("sql", SqlSource::checked).step("sql", SqlStep::build);
     #[cfg(feature = "sqlite")]
@@ -71,8 +76,13 @@ pub fn registry() -> Registry {
     #[cfg(feature = "postgres")]
     let registry = registry.letter_store("postgres", Ok::<PgLetters, _>);
     #[cfg(feature = "kafka")]
+<<<<<<< Updated upstream
     let registry = registry.letter_store("kafka", Ok::<KafkaLetters, _>).staging(KafkaStaging::checked);
     let optional = ["file", "http", "kafka", "mysql", "postgres", "script", "sql", "sqlite"];
+=======
+    let registry = registry.letter_store("kafka", Ok::<KafkaLetters, _>);
+    let optional = ["file", "http", "kafka", "ldap", "mysql", "postgres", "script", "sql", "sqlite"];
+>>>>>>> Stashed changes
     optional.into_iter().fold(registry, |registry, name| registry.feature(name, name))
 }
 

@@ -6,6 +6,8 @@ mod directory;
 pub mod file;
 #[cfg(feature = "http")]
 pub mod http;
+#[cfg(feature = "ldap")]
+pub mod ldap;
 #[cfg(feature = "mysql")]
 pub mod mysql;
 #[cfg(feature = "script")]
@@ -14,3 +16,5 @@ pub mod script;
 pub mod sql;
 #[cfg(feature = "sqlite")]
 pub mod sqlite;
+#[cfg(any(feature = "http", feature = "ldap"))]
+mod tls;
