@@ -3,16 +3,12 @@
 //! A path, a query and a body may hold secrets or row values, so an error names only the server and the status.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use mightyetl_core::{Error, ErrorKind, Result};
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, LOCATION};
 use reqwest::{Method, StatusCode, Url, redirect};
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, RootCertStore};
 
 use super::pace::{Pace, retry_after};
 use super::{Auth, ClientOptions};
@@ -95,7 +91,7 @@ impl Client {
             return Err(Error::config("`client.timeout` is zero").with_remedy("give a time such as 30s"));
         }
         let builder = reqwest::Client::builder()
-            .tls_backend_preconfigured(tls(options)?)
+            .tls_backend_preconfigured(crate::tls::config(options.ca_file.as_ref(), "client.ca_file")?)
             .user_agent(concat!("mightyetl/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
             .timeout(options.timeout);
@@ -236,30 +232,4 @@ fn cause(error: reqwest::Error) -> String {
 fn is_loopback(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
-}
-
-fn tls(options: &ClientOptions) -> Result<ClientConfig> {
-    static SYSTEM: LazyLock<RootCertStore> = LazyLock::new(|| {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        roots
-    });
-    let mut roots = SYSTEM.clone();
-    if let Some(path) = &options.ca_file {
-        let read = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        let why = match read.map(|certificates| roots.add_parsable_certificates(certificates)) {
-            Ok((0, _)) => Some("it holds no certificate".into()),
-            Ok(_) => None,
-            Err(error) => Some(error.to_string()),
-        };
-        if let Some(why) = why {
-            return Err(Error::config(format!("cannot use `client.ca_file` {path}: {why}"))
-                .with_remedy("name a readable PEM file"));
-        }
-    }
-    // Named outright: reqwest would otherwise panic in a program that has installed no provider.
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds without aws-lc")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    Ok(builder.map_err(Error::fatal)?.with_root_certificates(roots).with_no_client_auth())
 }
