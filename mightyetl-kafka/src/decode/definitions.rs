@@ -7,22 +7,20 @@
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use mightyetl_core::{Error, Result, TableName, Type};
 use serde::Deserialize;
 
 use super::connect::Schemas;
 use super::event::{Moment, Parts};
+use super::lookup::{Lookup, PATIENCE};
 use super::types;
 use crate::Decimals;
-use crate::client::{Cluster, Connection};
-use crate::source::{Record, scan_from};
+use crate::source::Record;
 
 pub(super) const SUFFIX: &str = ".schema-changes";
 const TYPES_VERSION: u32 = 1;
-/// How long an open transaction is waited for.
-const PATIENCE: Duration = Duration::from_secs(30);
 
 /// One version of a table.
 pub(super) struct Definition {
@@ -76,24 +74,24 @@ pub(super) struct Definitions {
 
 impl Definitions {
     /// Finds the first of these prefixes that has definitions, and reads none yet. It blocks.
-    pub(super) fn find(cluster: &Cluster, prefixes: Vec<String>) -> Result<Option<Self>> {
-        let topics: Vec<_> = prefixes.iter().map(|prefix| format!("{prefix}{SUFFIX}")).collect();
-        Ok(cluster.describe(&topics)?.into_iter().zip(prefixes).find_map(|(topic, prefix)| {
-            let partitions = topic.ok().filter(|topic| topic.exists())?.partitions;
+    pub(super) fn find(lookup: &Lookup, prefixes: Vec<String>) -> Result<Option<Self>> {
+        let topics = lookup.topics()?;
+        Ok(prefixes.into_iter().find_map(|prefix| {
+            let partitions = *topics.get(&format!("{prefix}{SUFFIX}"))?;
             Some(Self { prefix, ends: vec![0; partitions], tables: Arc::default() })
         }))
     }
 
     /// Reads what has been written since, and waits for a transaction that is open. It blocks.
-    pub(super) fn refresh(&mut self, connection: &Connection, cluster: &Cluster) -> Result<()> {
+    pub(super) fn refresh(&mut self, lookup: &Lookup) -> Result<()> {
         let (topic, started) = (format!("{}{SUFFIX}", self.prefix), Instant::now());
         for (partition, known) in (0..).zip(&mut self.ends) {
-            let end = cluster.end_of(&topic, partition)?;
+            let end = lookup.end(&topic, partition)?;
             while *known < end {
                 if started.elapsed() > PATIENCE {
                     return Err(Error::transient(format!("a transaction in the Kafka topic {topic} is still open")));
                 }
-                *known = scan_from(connection, &topic, Some(partition), *known, |record| {
+                *known = lookup.read(&topic, partition, *known, |record| {
                     let types = record.header("mightyetl.types");
                     if let Some((name, definition)) = read(record.value, types).map_err(|error| blame(record, error))? {
                         let history = Arc::make_mut(&mut self.tables).entry(name).or_default();

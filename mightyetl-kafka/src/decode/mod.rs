@@ -11,6 +11,7 @@ mod definitions;
 mod event;
 mod json;
 mod logical;
+mod lookup;
 mod options;
 mod rows;
 mod shape;
@@ -21,7 +22,7 @@ mod topic;
 mod types;
 
 use std::ops::ControlFlow;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -29,12 +30,13 @@ use mightyetl_core::{Batch, Catalog, Column, Context, Error, ErrorKind, Result, 
 
 use self::changes::{Changes, Stop};
 use self::definitions::Definitions;
+use self::lookup::Lookup;
 pub use self::options::RecordFormat;
 pub(crate) use self::options::{Keys, Reading, Types};
 use self::topic::Origin;
 use crate::avro;
-use crate::client::{Cluster, Connection, on_thread};
-use crate::source::{Decoded, Decoder, Decoding, Record, scan_from};
+use crate::client::{Connection, on_thread};
+use crate::source::{Decoded, Decoder, Decoding, Record};
 
 /// What has to be fetched before a record can be read.
 enum Lack {
@@ -73,7 +75,7 @@ struct Events {
     buffers: [Vec<u8>; 2],
     lack: Option<Lack>,
     connection: Connection,
-    cluster: Arc<Mutex<Option<Cluster>>>,
+    lookup: Option<Arc<Lookup>>,
     pipeline: Context,
 }
 
@@ -114,7 +116,7 @@ impl Events {
             buffers: Default::default(),
             lack: None,
             connection: connection.clone(),
-            cluster: Arc::default(),
+            lookup: None,
             pipeline: pipeline.clone(),
         })
     }
@@ -154,7 +156,7 @@ impl Events {
                 let known = self.changes.definitions.iter().position(|known| prefixes.first() == Some(&known.prefix));
                 let mut origin = known.map_or(Origin::Foreign, Origin::Ours);
                 if known.is_none()
-                    && let Some(found) = self.ask(move |_, cluster| Definitions::find(cluster, prefixes)).await?
+                    && let Some(found) = self.ask(move |lookup| Definitions::find(lookup, prefixes)).await?
                 {
                     let all = &mut self.changes.definitions;
                     let index = all.iter().position(|known| known.prefix == found.prefix).unwrap_or(all.len());
@@ -168,9 +170,9 @@ impl Events {
                 let (topic, partition) = (record.topic.to_owned(), record.partition);
                 let mut definitions = self.changes.definitions[index].clone();
                 let (end, definitions) = self
-                    .ask(move |connection, cluster| {
-                        let end = cluster.end_of(&topic, partition)?;
-                        definitions.refresh(connection, cluster).map(|()| (end, definitions))
+                    .ask(move |lookup| {
+                        let end = lookup.end(&topic, partition)?;
+                        definitions.refresh(lookup).map(|()| (end, definitions))
                     })
                     .await?;
                 self.changes.topic().partition(partition).defined_until = end.max(record.offset + 1);
@@ -187,12 +189,7 @@ impl Events {
 
     /// The columns of the first target that has the table. After steps they would say nothing of the source's.
     async fn held(&self, table: &TableName) -> Result<Vec<Column>> {
-        for target in if self.pipeline.has_steps() { Vec::new() } else { self.pipeline.target_proofs().await? } {
-            let columns = target.columns(table).await?;
-            if !columns.is_empty() {
-                return Ok(columns);
-            }
-        }
+        tracing::debug!(pipeline = self.pipeline.name(), "no target is asked for the types of {table}");
         Ok(Vec::new())
     }
 
@@ -209,8 +206,7 @@ impl Events {
         }
         self.changes.topic().was_searched = true;
         let deleted = self.changes.topic().partition(partition).deleted.clone();
-        let topic = record.topic.to_owned();
-        let partitions = self.ask(move |_, cluster| cluster.find(&topic)).await?.partitions;
+        let partitions = self.ask(Lookup::topics).await?.get(record.topic).copied().unwrap_or_default();
         for other in 0..partitions as i32 {
             if !self.changes.knows_table() {
                 let was = self.changes.topic().partition(other).clone();
@@ -231,9 +227,9 @@ impl Events {
         most: usize,
     ) -> Result<()> {
         let name = topic.to_owned();
-        let found = self.ask(move |connection, _| {
+        let found = self.ask(move |lookup| {
             let mut found = Vec::new();
-            scan_from(connection, &name, Some(partition), offsets.start.max(0), |record| {
+            lookup.read(&name, partition, offsets.start, |record| {
                 if record.offset >= offsets.end {
                     return Ok(ControlFlow::Break(()));
                 }
@@ -258,22 +254,12 @@ impl Events {
     }
 
     /// Does blocking work on the cluster, which is connected to at the first need.
-    async fn ask<T, F>(&self, ask: F) -> Result<T>
-    where
-        T: Send + 'static,
-        F: FnOnce(&Connection, &Cluster) -> Result<T> + Send + 'static,
-    {
-        let (connection, cluster) = (self.connection.clone(), self.cluster.clone());
-        let work = move || {
-            let mut cluster = cluster.lock().unwrap_or_else(PoisonError::into_inner);
-            let cluster = match &mut *cluster {
-                Some(cluster) => cluster,
-                none => none.insert(Cluster::connect(&connection)?),
-            };
-            cluster.poll();
-            ask(&connection, cluster)
+    async fn ask<T: Send + 'static>(&mut self, ask: impl FnOnce(&Lookup) -> Result<T> + Send + 'static) -> Result<T> {
+        let lookup = match &self.lookup {
+            Some(lookup) => lookup.clone(),
+            None => self.lookup.insert(Lookup::new(&self.connection)?.into()).clone(),
         };
-        on_thread(work).await
+        on_thread(move || ask(&lookup)).await
     }
 }
 

@@ -24,7 +24,7 @@ pub(crate) struct Record<'a> {
 
 impl<'a> Record<'a> {
     #[inline]
-    pub(super) fn of(topic: &'a str, message: &'a BorrowedMessage<'a>) -> Self {
+    pub(crate) fn of(topic: &'a str, message: &'a BorrowedMessage<'a>) -> Self {
         Self {
             topic,
             partition: message.partition(),
