@@ -9,6 +9,7 @@
 
 mod avro;
 mod client;
+mod decode;
 mod format;
 mod producer;
 mod source;
@@ -16,6 +17,7 @@ mod staging;
 mod target;
 
 pub use avro::SchemaRegistry;
+pub use decode::RecordFormat;
 pub use format::{Decimals, Format};
 pub use source::{KafkaSource, Start};
 pub use staging::KafkaStaging;
