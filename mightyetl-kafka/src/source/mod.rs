@@ -11,6 +11,7 @@ mod start;
 mod topics;
 mod truncate;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,6 +29,8 @@ use self::session::Session;
 pub use self::start::Start;
 use self::topics::Topics;
 use crate::client::{Closer, Cluster, Connection, Properties, on_thread};
+use crate::decode::{Keys, RecordFormat};
+use crate::{Decimals, SchemaRegistry};
 
 const MOST_SHARDS: u32 = 1024;
 /// Leaves room for what the names of its topic and of the members' group add.
@@ -66,6 +69,21 @@ pub struct KafkaSource {
     /// Whether truncates are passed on.
     #[serde(default = "yes")]
     truncates: bool,
+    /// What the records are. Default: `auto`, whatever each looks like.
+    #[serde(default)]
+    format: RecordFormat,
+    /// The table of plain rows, as `name` or `schema.name`. Default: the topic's name.
+    table: Option<String>,
+    /// The columns that identify a row: a list, or one for each table. Default: those of an event's key.
+    #[serde(default)]
+    key: Keys,
+    /// Types by `column` or `table.column`, named as in Postgres, for records that do not say theirs.
+    #[serde(default)]
+    types: BTreeMap<String, String>,
+    /// How events without a schema have decimals. Default: found from each value.
+    decimals: Option<Decimals>,
+    /// The registry that has the schemas of Avro records.
+    schema_registry: Option<SchemaRegistry>,
     /// Further properties of librdkafka.
     #[serde(default)]
     #[schemars(with = "std::collections::BTreeMap<String, String>")]
@@ -110,6 +128,12 @@ impl KafkaSource {
             group: None,
             shards: None,
             truncates: true,
+            format: RecordFormat::default(),
+            table: None,
+            key: Keys::default(),
+            types: BTreeMap::new(),
+            decimals: None,
+            schema_registry: None,
             properties: Properties::default(),
             state: State::default(),
         }
