@@ -76,13 +76,8 @@ pub fn registry() -> Registry {
     #[cfg(feature = "postgres")]
     let registry = registry.letter_store("postgres", Ok::<PgLetters, _>);
     #[cfg(feature = "kafka")]
-<<<<<<< Updated upstream
     let registry = registry.letter_store("kafka", Ok::<KafkaLetters, _>).staging(KafkaStaging::checked);
-    let optional = ["file", "http", "kafka", "mysql", "postgres", "script", "sql", "sqlite"];
-=======
-    let registry = registry.letter_store("kafka", Ok::<KafkaLetters, _>);
     let optional = ["file", "http", "kafka", "ldap", "mysql", "postgres", "script", "sql", "sqlite"];
->>>>>>> Stashed changes
     optional.into_iter().fold(registry, |registry, name| registry.feature(name, name))
 }
 
