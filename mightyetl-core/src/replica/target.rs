@@ -17,6 +17,7 @@ use super::file::{DISCARD, SavedFile, Touched};
 use super::mirror::Trail;
 use super::read::Moment;
 use super::{Replica, State};
+use crate::value::ValueChanges;
 use crate::{Batch, Checkpoint, Context, Durable, Error, Holds, Result, Target};
 
 /// Each save repeats the checkpoint and syncs twice, and no reader waits for it.
@@ -70,6 +71,7 @@ impl Target for Replica {
     }
 
     async fn write(&mut self, batch: &Batch) -> Result<()> {
+        ValueChanges::refuse(batch, |_, error| Err(error))?;
         let names: Vec<_> = batch.tables.iter().map(|table| table.name.to_string()).collect();
         for change in batch {
             let name = &names[change.entry.table as usize];

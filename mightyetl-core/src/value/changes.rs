@@ -3,10 +3,12 @@
 //! "Add this member" says nothing of a group's other members. In the attribute's own cell, any target or script would
 //! take it for the whole list. So that cell stays unchanged, and the change goes into a column of its own.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 
 use super::Invalid;
-use crate::{Column, Table, Type};
+use crate::{Batch, Change, Column, Error, Table, Type};
 
 const VERSION: u32 = 1;
 
@@ -84,6 +86,26 @@ impl ValueChanges {
     pub fn parse(text: &str) -> Result<Self, Invalid> {
         let read = serde_json::from_str::<Self>(text).ok().filter(|read| read.version == VERSION);
         read.ok_or(Invalid("list of value changes, in format 1"))
+    }
+
+    /// A batch without the updates that change single values, for a target that keeps a row for each key and so would
+    /// go on showing the former values. `reject` gets each of them, as [`Context::reject`](crate::Context::reject) does.
+    pub fn refuse(
+        batch: &Batch,
+        reject: impl Fn(Change<'_>, Error) -> crate::Result<()>,
+    ) -> crate::Result<Cow<'_, Batch>> {
+        let changes_values = |change: &Change<'_>| {
+            let cell = change.after().and_then(|row| row.cell(Self::find(row.table())?).value());
+            cell.is_some_and(|text| !Self::parse(text).is_ok_and(|all| all.changes.is_empty()))
+        };
+        if batch.tables.iter().all(|table| Self::find(table).is_none()) {
+            return Ok(Cow::Borrowed(batch));
+        }
+        for change in batch.iter().filter(changes_values) {
+            let error = Error::record("a table cannot take a change to single values of an attribute");
+            reject(change, error.with_remedy("give the attribute's values in full, with `replace:`, or `drop` it"))?;
+        }
+        Ok(Cow::Owned(batch.clone().revise(|_, it| (!changes_values(&it)).then(|| it.transaction().clone()))))
     }
 
     /// Whether it says nothing, so that the cell should be NULL.
