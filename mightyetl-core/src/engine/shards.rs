@@ -51,6 +51,9 @@ enum Progress {
     Finished,
 }
 
+/// A look at how far some shards have got, by their indexes.
+type Poll<'a> = BoxFuture<'a, Result<Vec<(u32, Progress)>>>;
+
 impl Shards {
     /// `None` unless the source has a group, and all that is written to has twins.
     pub(crate) fn new(source: &dyn Source, outlets: &[Outlet], letters: Option<&DeadLetters>) -> Option<Self> {
@@ -285,7 +288,7 @@ impl<'a> Member<'a> {
     }
 
     /// After a pause, looks at the other instances' shards that are behind ours, up to the first that still is.
-    fn poll_others(&self, pause: Duration) -> Option<BoxFuture<'a, Result<Vec<(u32, Progress)>>>> {
+    fn poll_others(&self, pause: Duration) -> Option<Poll<'a>> {
         let goal = match self.ours.iter().map(|&index| self.slots[index as usize].progress).min() {
             Some(Progress::Behind) => return None,
             _ if self.whole.context.stage_of_run.is_some() && !self.whole.until_caught_up => return None,

@@ -171,7 +171,8 @@ impl KafkaTarget {
     /// The settings for one pipeline, or everything that is wrong with them.
     fn resolve(&self, pipeline: &Context) -> Result<Settings, Vec<Error>> {
         let prefix = self.topic_prefix.as_deref().unwrap_or(pipeline.name());
-        let mut problems: Vec<_> = self.properties.problems().collect();
+        let connection = Connection { brokers: self.brokers.clone(), properties: self.properties.clone() };
+        let mut problems: Vec<_> = connection.problems().collect();
         problems.extend(self.registry().err());
         let mut refuse = |wrong: bool, cause: &str, remedy: &str| {
             problems.extend(wrong.then(|| Error::config(cause).with_remedy(remedy)));
@@ -184,8 +185,6 @@ impl KafkaTarget {
         let decimals = self.decimals.unwrap_or(if avro { Decimals::Precise } else { Decimals::String });
         let flaw = names::flaw(prefix);
         refuse(flaw.is_some(), &format!("the topic prefix {}", flaw.unwrap_or_default()), "set `topic_prefix`");
-        refuse(self.brokers.trim().is_empty(), "`brokers` is empty", "name a broker, such as localhost:9092");
-        refuse(self.brokers.contains('@'), "`brokers` takes no credentials", "set them in `properties`");
         refuse(avro && self.schema_registry.is_none(), "Avro needs a schema registry", "set `schema_registry`");
         refuse(!avro && self.schema_registry.is_some(), "only Avro uses `schema_registry`", "set `format: avro`");
         refuse(avro && self.schemas, "Avro has its schemas in the registry", "remove `schemas`");
@@ -215,7 +214,7 @@ impl KafkaTarget {
         let checkpoint_topic = names::checkpoint_topic(pipeline.checkpoint_name(), prefix);
         let turns = if delivery == Delivery::ExactlyOnce { 2 } else { 0 };
         Ok(Settings {
-            connection: Connection { brokers: self.brokers.clone(), properties: self.properties.clone() },
+            connection,
             prefix: prefix.into(),
             transactional_ids: (0..turns).map(|turn| format!("{checkpoint_topic}.{turn}")).collect(),
             checkpoint_topic,

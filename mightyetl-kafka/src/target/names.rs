@@ -5,7 +5,7 @@ use std::fmt;
 
 use mightyetl_core::{Error, Result, Table, TableName};
 
-use crate::client::{Topic, clash_key};
+use crate::client::{Topic, clash_key, is_legal};
 
 const LONGEST_TOPIC: usize = 249;
 /// No data goes to a topic that starts like this, whichever pipeline it belongs to.
@@ -90,10 +90,6 @@ pub(super) fn suits(topic: &Topic, table: &Table, truncates: bool) -> Result<()>
     Err(Error::fatal(format!("the Kafka topic {} is compacted, so it would refuse {what}", topic.name))
         .in_table(&table.name)
         .with_remedy(format!("{remedy}, or set the topic's `cleanup.policy` to `delete`")))
-}
-
-fn is_legal(character: char) -> bool {
-    character.is_ascii_alphanumeric() || matches!(character, '.' | '_' | '-')
 }
 
 /// Debezium replaces each UTF-16 unit.
