@@ -12,7 +12,8 @@ use tokio::sync::{Notify, watch};
 
 use crate::dead_letters::{Ledger, blame};
 use crate::descriptor::{duration, positive};
-use crate::{Batch, Catalog, Change, Error, Lane, Result, Sequel, Shard, Status, TableName, Transform};
+use crate::proof::TargetProof;
+use crate::{Batch, Catalog, Change, Error, Lane, Result, Sequel, Shard, Status, TableName, Target, Transform};
 
 /// The bounds on a pipeline's batches, memory and patience.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -106,7 +107,18 @@ pub struct Context {
     earlier_steps: Option<EarlierSteps>,
     /// Whether text that the source rejects goes on to the target.
     pub(crate) passes_unparsed: bool,
+    pub(crate) twins: Twins,
     nudges: Arc<Notify>,
+}
+
+/// Unopened twins of the targets, which a source may ask while the targets themselves write.
+#[derive(Clone, Default)]
+pub(crate) struct Twins(pub(crate) Arc<[Box<dyn Target>]>);
+
+impl std::fmt::Debug for Twins {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|target| target.name())).finish()
+    }
 }
 
 #[derive(Clone)]
@@ -145,6 +157,7 @@ impl Context {
             stage_of_run: None,
             earlier_steps: None,
             passes_unparsed: false,
+            twins: Twins::default(),
             nudges: Arc::default(),
         }
     }
@@ -250,6 +263,13 @@ impl Context {
     pub fn is_copied(&self, table: &TableName) -> bool {
         let origin = self.origins.get(table).cloned().unwrap_or_else(|| table.to_string());
         self.status.borrow().copies.contains_key(&origin)
+    }
+
+    /// Connects to the targets that have a [twin](Target::twin) and can be read, for a source whose records do not
+    /// say their types.
+    pub async fn target_proofs(&self) -> Result<Vec<Box<dyn TargetProof>>> {
+        let proofs = futures_util::future::try_join_all(self.twins.0.iter().map(|target| target.proof(self))).await?;
+        Ok(proofs.into_iter().flatten().collect())
     }
 
     /// Whether the pipeline has steps, so that targets may get other tables and rows than the source has.

@@ -211,6 +211,8 @@ impl Engine {
 
     /// Opens the source and then the targets: only the active instance may shut other writers out.
     async fn open(&mut self) -> Result<Resume> {
+        let twins = join_all(self.outlets.iter().map(|outlet| async { outlet.lock().await.target.twin() })).await;
+        self.context.twins.0 = twins.into_iter().flatten().collect();
         self.context.catalog = Arc::new(self.open_source().await?);
         self.context.reshape(&self.transforms).into_iter().next().map_or(Ok(()), Err)?;
         let context = &self.context;
