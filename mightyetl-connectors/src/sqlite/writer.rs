@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use mightyetl_core::value::ValueChanges;
 use mightyetl_core::{Batch, Change, Checkpoint, Context, Error, ErrorKind, ExistingRows, Op, Result, Sequel, Table};
 use rusqlite::{Connection, OpenFlags};
 
@@ -52,6 +53,7 @@ impl Writer {
     }
 
     pub(super) fn write(&mut self, batch: &Batch) -> Result<()> {
+        let batch = &*ValueChanges::refuse(batch, |change, error| self.pipeline.reject(change, error))?;
         self.in_transaction(|writer| {
             let (changes, mut has_rejected) = (batch.iter().collect::<Vec<_>>(), false);
             for run in changes.chunk_by(|a, b| a.op().is_row() && b.op().is_row() && Arc::ptr_eq(a.table(), b.table()))

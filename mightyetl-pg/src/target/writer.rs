@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use mightyetl_core::apply::first_of_runs;
+use mightyetl_core::value::ValueChanges;
 use mightyetl_core::{Batch, Change, Checkpoint, Context, Durable, Error, Op, Result, Table, TableName};
 use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
@@ -132,6 +133,7 @@ impl Writer {
     }
 
     pub(super) async fn write(&mut self, batch: &Batch) -> Result<()> {
+        let batch = &*ValueChanges::refuse(batch, |change, error| self.pipeline.reject(change, error))?;
         self.follows_reject &= !self.held.is_empty();
         if self.isolates(batch) {
             self.turn_to(Work::Tables).await?;

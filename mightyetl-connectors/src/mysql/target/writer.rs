@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use mightyetl_core::apply::{Culprits, first_of_runs};
+use mightyetl_core::value::ValueChanges;
 use mightyetl_core::{
     Batch, Change, Checkpoint, Context, Durable, Error, ErrorKind, ExistingRows, Lane, Op, Result, Table, TableName,
 };
@@ -160,6 +161,7 @@ impl Writer {
     }
 
     pub(super) async fn write(&mut self, batch: &Batch) -> Result<()> {
+        let batch = &*ValueChanges::refuse(batch, |change, error| self.pipeline.reject(change, error))?;
         self.follows_reject &= !self.held.is_empty();
         if self.isolates(batch) {
             self.take_turn().await?;
