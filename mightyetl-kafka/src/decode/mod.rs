@@ -189,7 +189,12 @@ impl Events {
 
     /// The columns of the first target that has the table. After steps they would say nothing of the source's.
     async fn held(&self, table: &TableName) -> Result<Vec<Column>> {
-        tracing::debug!(pipeline = self.pipeline.name(), "no target is asked for the types of {table}");
+        for target in if self.pipeline.has_steps() { Vec::new() } else { self.pipeline.target_proofs().await? } {
+            let columns = target.columns(table).await?;
+            if !columns.is_empty() {
+                return Ok(columns);
+            }
+        }
         Ok(Vec::new())
     }
 
