@@ -235,7 +235,6 @@ impl Context {
     }
 
     /// Says that the rows have been through these steps already, which then shape the catalog.
-    #[allow(dead_code)]
     pub(crate) fn after_steps(&mut self, steps: Vec<Arc<dyn Transform>>) {
         self.has_steps = !steps.is_empty();
         self.earlier_steps = Some(EarlierSteps(steps.into()));

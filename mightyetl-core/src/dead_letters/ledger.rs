@@ -157,7 +157,6 @@ impl Ledger {
     }
 
     /// Removes a letter for every target.
-    #[allow(dead_code)]
     pub(crate) fn forget(&self, id: &str) {
         let book = &mut *self.book();
         let Some(letter) = book.letters.get(id).cloned() else { return };

@@ -118,7 +118,6 @@ impl Feed {
     }
 
     /// Has the targets finish, and waits for that, for a source that has to see what they reject in doing so.
-    #[allow(dead_code)]
     pub(crate) async fn finish(&self) -> Result<()> {
         self.enqueue(|_| Item::Finished);
         self.flush().await

@@ -30,7 +30,6 @@ use self::feed::{Barriers, Item, Queues};
 pub(crate) use self::outlet::Outlet;
 pub(crate) use self::shards::Shards;
 pub(crate) use self::state::use_file;
-#[allow(unused_imports)]
 pub(crate) use self::steps::try_steps;
 use crate::{Checkpoint, Context, Error, ErrorKind, Outcome, Phase, Result, Resume, Source, Transform};
 

@@ -36,7 +36,6 @@ pub(super) async fn pass(
 }
 
 /// Takes a batch through the steps. Its trace has the records that were rejected.
-#[allow(dead_code)]
 pub(crate) async fn try_steps(source: Batch, steps: &[Arc<dyn Transform>], context: &Context) -> Result<Batch> {
     Ok(pass_or_stop(source, None, steps, context, false).await?.traced(|_| {}))
 }
