@@ -8,12 +8,14 @@ use std::time::Duration;
 use mightyetl_core::{Error, Result};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep};
 
 use super::ber::{self, INTEGER, Reader, SEQUENCE, Writer};
 use super::{Reply, Request};
 
 const MOST_REPLY_BYTES: usize = 256 << 20;
+/// A server hangs up on a request that it finds too large, and does not say why.
+const LARGE_REQUEST_BYTES: usize = 1 << 20;
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send {}
 
@@ -36,9 +38,15 @@ impl Connection {
         let failure = connection.failure.clone();
         tokio::spawn(async move {
             // The callers hear of the end only once its cause is there to read.
-            let mut owed = HashMap::new();
+            let mut owed = Owed::new();
             if let Err(error) = converse(stream, &mut queue, &mut owed, timeout).await {
-                _ = failure.set(error);
+                _ = failure.set(match owed.values().map(|(_, _, size)| *size).max() {
+                    Some(size @ LARGE_REQUEST_BYTES..) => error.context(format!(
+                        "a request of {} MiB may be over the server's limit, in OpenLDAP sockbuf_max_incoming_auth",
+                        size >> 20
+                    )),
+                    _ => error,
+                });
             }
         });
         connection
@@ -52,7 +60,8 @@ impl Connection {
     }
 }
 
-type Owed = HashMap<u32, (Reply, oneshot::Sender<Reply>)>;
+/// By id: the answer so far, who waits for it, and the size of the request.
+type Owed = HashMap<u32, (Reply, oneshot::Sender<Reply>, usize)>;
 
 /// Reads while it writes: a server that cannot be rid of its answers takes no more requests.
 async fn converse(
@@ -82,11 +91,12 @@ async fn converse(
                 }
                 for (request, answer) in taken.drain(..) {
                     id = id % i32::MAX as u32 + 1;
+                    let start = output.0.len();
                     request.write(id, &mut output);
                     if owed.is_empty() {
                         heard = Instant::now();
                     }
-                    owed.insert(id, (Reply::default(), answer));
+                    owed.insert(id, (Reply::default(), answer, output.0.len() - start));
                 }
                 is_flushed = false;
             }
@@ -102,7 +112,7 @@ async fn converse(
                 let used = deliver(&input, owed)?;
                 input.drain(..used);
             }
-            () = sleep_until(heard + timeout), if !owed.is_empty() => {
+            () = sleep(timeout.saturating_sub(heard.elapsed())), if !owed.is_empty() => {
                 return Err(lost(format!("the server was silent for {timeout:?}")));
             }
         }
@@ -117,10 +127,9 @@ fn deliver(input: &[u8], owed: &mut Owed) -> Result<usize> {
     {
         let mut message = rest.nested(SEQUENCE)?;
         let id = message.number(INTEGER)?;
-        let (reply, _) = owed.get_mut(&id).ok_or_else(|| lost("the server has ended the session"))?;
+        let (reply, ..) = owed.get_mut(&id).ok_or_else(|| lost("the server has ended the session"))?;
         if reply.absorb(message)? {
-            let (mut reply, answer) = owed.remove(&id).expect("it was just found");
-            reply.id = id;
+            let (reply, answer, _) = owed.remove(&id).expect("it was just found");
             _ = answer.send(reply);
         } else if reply.size() > MOST_REPLY_BYTES {
             return Err(too_large());

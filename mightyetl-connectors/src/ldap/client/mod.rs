@@ -20,8 +20,8 @@ pub(super) use self::connection::Connection;
 pub(super) use self::filter::Filter;
 pub use self::filter::escape_filter_value;
 pub(super) use self::reply::{Found, Reply, code};
+pub(super) use self::request::Request;
 pub use self::request::Scope;
-pub(super) use self::request::{Request, START_TRANSACTION};
 
 /// Where a server is, and how to log in to it.
 #[derive(Clone)]

@@ -9,7 +9,10 @@ use super::request::PAGING;
 pub(in crate::ldap) mod code {
     pub const SUCCESS: u32 = 0;
     pub const SIZE_LIMIT: u32 = 4;
+    pub const COMPARES_UNEQUAL: u32 = 5;
     pub const COMPARES_EQUAL: u32 = 6;
+    pub const NO_SUCH_VALUE: u32 = 16;
+    pub const VALUE_EXISTS: u32 = 20;
     pub const NO_SUCH_ENTRY: u32 = 32;
     pub const HAS_CHILDREN: u32 = 66;
     pub const EXISTS: u32 = 68;
@@ -20,12 +23,8 @@ const MOST_MESSAGE_CHARACTERS: usize = 300;
 /// Everything that the server sent in answer to one request.
 #[derive(Default)]
 pub(in crate::ldap) struct Reply {
-    /// The request's number on its connection.
-    pub(in crate::ldap) id: u32,
     pub(in crate::ldap) code: u32,
     message: String,
-    /// The value of an extended operation.
-    pub(in crate::ldap) value: Vec<u8>,
     /// What asks for the next page, if there is one.
     pub(in crate::ldap) cookie: Vec<u8>,
     /// Whether a search has left a part of its scope to another server.
@@ -68,11 +67,6 @@ impl Reply {
         self.code = result.number(ENUMERATED)?;
         result.bytes(STRING)?;
         self.message = String::from_utf8_lossy(result.bytes(STRING)?).into_owned();
-        while !result.0.is_empty() {
-            if let (0x8b, value) = result.any()? {
-                self.value = value.into();
-            }
-        }
         let mut controls = Reader(rest.optional(0xa0)?.unwrap_or_default());
         while let Some(mut control) = controls.optional(SEQUENCE)?.map(Reader) {
             if control.text()? == PAGING {
@@ -105,11 +99,6 @@ impl Reply {
         Ok(found)
     }
 
-    /// The request that made a transaction fail, if the server says.
-    pub(in crate::ldap) fn culprit(&self) -> Option<u32> {
-        Reader(&self.value).nested(SEQUENCE).and_then(|mut value| value.number(INTEGER)).ok()
-    }
-
     /// Itself if it is a success. The refusal of anything but a write is no one record's fault.
     pub(in crate::ldap) fn success(self, doing: &str) -> Result<Self> {
         match self.code {
@@ -136,11 +125,11 @@ impl Reply {
             11 => (usual, "administrative limit exceeded", LIMIT),
             12 => (ErrorKind::Fatal, "a control is not supported", ""),
             13 => (ErrorKind::Fatal, "confidentiality required", ENCRYPT),
-            16 => (usual, "no such attribute", ""),
+            code::NO_SUCH_VALUE => (usual, "no such attribute", ""),
             17 => (usual, "undefined attribute type", "rename or drop the column, or add it to the server's schema"),
             18 => (usual, "inappropriate matching", ""),
             19 => (usual, "constraint violation", ""),
-            20 => (usual, "attribute or value exists", ""),
+            code::VALUE_EXISTS => (usual, "attribute or value exists", ""),
             21 => (usual, "invalid attribute syntax", ""),
             code::NO_SUCH_ENTRY => (usual, "no such entry", ""),
             34 => (usual, "invalid DN syntax", ""),

@@ -1,4 +1,4 @@
-//! The requests of RFC 4511, and of transactions (RFC 5805) and paging (RFC 2696).
+//! The requests of RFC 4511, and of paging (RFC 2696).
 
 use mightyetl_core::value::Verb;
 use schemars::JsonSchema;
@@ -7,11 +7,8 @@ use serde::Deserialize;
 use super::Filter;
 use super::ber::{BOOLEAN, ENUMERATED, INTEGER, SEQUENCE, SET, STRING, Writer};
 
-pub(in crate::ldap) const START_TRANSACTION: &str = "1.3.6.1.1.21.1";
 pub(super) const PAGING: &str = "1.2.840.113556.1.4.319";
 const START_TLS: &str = "1.3.6.1.4.1.1466.20037";
-const IN_TRANSACTION: &str = "1.3.6.1.1.21.2";
-const END_TRANSACTION: &str = "1.3.6.1.1.21.3";
 const PERMISSIVE_MODIFY: &str = "1.2.840.113556.1.4.1413";
 
 /// How much of a directory a search covers.
@@ -74,13 +71,6 @@ impl Request {
         })
     }
 
-    fn extended(name: &str, value: Option<&[u8]>) -> Self {
-        Self::new(0x77, |out| {
-            out.bytes(0x80, name);
-            value.into_iter().for_each(|value| out.bytes(0x81, value));
-        })
-    }
-
     fn control(self, name: &str, is_critical: bool, value: Option<&[u8]>) -> Self {
         let mut out = Writer(self.controls);
         out.nested(SEQUENCE, |out| {
@@ -94,7 +84,7 @@ impl Request {
     }
 
     pub(super) fn start_tls() -> Self {
-        Self::extended(START_TLS, None)
+        Self::new(0x77, |out| out.bytes(0x80, START_TLS))
     }
 
     pub(super) fn bind(name: &str, password: &str) -> Self {
@@ -127,7 +117,7 @@ impl Request {
         Self::with_list(0x68, dn, fill)
     }
 
-    /// Adding a value that is there, or deleting one that is not, is no error.
+    /// It asks the server to overlook the add of a value that is there.
     pub(in crate::ldap) fn modify(dn: &str, fill: impl FnOnce(&mut List<'_>)) -> Self {
         Self::with_list(0x66, dn, fill).control(PERMISSIVE_MODIFY, false, None)
     }
@@ -153,20 +143,6 @@ impl Request {
                 out.bytes(STRING, value);
             });
         })
-    }
-
-    pub(in crate::ldap) fn start_transaction() -> Self {
-        Self::extended(START_TRANSACTION, None)
-    }
-
-    pub(in crate::ldap) fn commit(transaction: &[u8]) -> Self {
-        let mut value = Writer::default();
-        value.nested(SEQUENCE, |out| out.bytes(STRING, transaction));
-        Self::extended(END_TRANSACTION, Some(&value.0))
-    }
-
-    pub(in crate::ldap) fn in_transaction(self, transaction: &[u8]) -> Self {
-        self.control(IN_TRANSACTION, true, Some(transaction))
     }
 
     /// A server that cannot page refuses the search.

@@ -1,6 +1,6 @@
 //! The requests that make one change, in a way that is harmless to repeat.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -13,8 +13,6 @@ use crate::ldap::client::{Connection, Found, Reply, Request, code};
 
 /// How a change has ended, for now.
 pub(super) enum Outcome {
-    /// The entry is new.
-    Added,
     Done,
     Waits(Lack),
     /// Its name belongs to an entry with other values, in this attribute for one.
@@ -31,6 +29,12 @@ pub(super) struct Leave {
     pub(super) may_be_replay: bool,
     /// Whether it is open which entries the directory has.
     pub(super) overlaps_copy: bool,
+}
+
+struct Edit<'a> {
+    verb: Verb,
+    name: &'a str,
+    values: Vec<&'a [u8]>,
 }
 
 pub(super) struct Applier {
@@ -55,11 +59,6 @@ impl Applier {
         entry.attributes().filter(|attribute| !self.is_read_only(attribute.name))
     }
 
-    pub(super) fn add_request(&self, entry: &Entry) -> Request {
-        let present = self.attributes(entry).filter(|attribute| attribute.values().len() > 0);
-        Request::add(&entry.dn, |list| present.for_each(|it| list.attribute(it.name, it.values())))
-    }
-
     pub(super) async fn apply(&self, entry: &Entry, leave: Leave) -> Result<Outcome> {
         match (entry.action, &entry.former_dn) {
             (Action::Read | Action::Add, _) => self.add(entry, leave).await,
@@ -70,9 +69,10 @@ impl Applier {
     }
 
     async fn add(&self, entry: &Entry, leave: Leave) -> Result<Outcome> {
-        let added = self.connection.call(self.add_request(entry)).await?;
+        let present = self.attributes(entry).filter(|attribute| attribute.values().len() > 0);
+        let add = Request::add(&entry.dn, |list| present.for_each(|it| list.attribute(it.name, it.values())));
+        let added = self.connection.call(add).await?;
         match added.code {
-            code::SUCCESS => return Ok(Outcome::Added),
             code::EXISTS => {}
             code::NO_SUCH_ENTRY => return Ok(Outcome::Waits(Lack::Parent)),
             _ => return outcome(&added),
@@ -104,15 +104,23 @@ impl Applier {
         for attribute in self.attributes(entry) {
             let stored: HashSet<_> = found.get(attribute.name).collect();
             for value in attribute.values().filter(|value| !stored.contains(value)) {
-                let compared = self.connection.call(Request::compare(&entry.dn, attribute.name, value)).await?;
-                match compared.code {
-                    code::COMPARES_EQUAL => {}
-                    _ if compared.refusal().is_transient() => return Err(compared.refusal()),
-                    _ => return Ok(Outcome::Taken(attribute.name.into())),
+                if self.has(&entry.dn, attribute.name, value).await? != Some(true) {
+                    return Ok(Outcome::Taken(attribute.name.into()));
                 }
             }
         }
         Ok(Outcome::Done)
+    }
+
+    /// Whether an entry has a value, if the server will say.
+    async fn has(&self, dn: &str, attribute: &str, value: &[u8]) -> Result<Option<bool>> {
+        let compared = self.connection.call(Request::compare(dn, attribute, value)).await?;
+        match compared.code {
+            code::COMPARES_EQUAL => Ok(Some(true)),
+            code::COMPARES_UNEQUAL | code::NO_SUCH_VALUE => Ok(Some(false)),
+            _ if compared.refusal().is_transient() => Err(compared.refusal()),
+            _ => Ok(None),
+        }
     }
 
     /// Replaces the attributes that differ. The entry keeps the values of its name, as an add would have given it.
@@ -131,16 +139,40 @@ impl Applier {
                 }
             }
             if !found.get(name).eq(values.iter().copied()) {
-                edits.push((name, values));
+                edits.push(Edit { verb: Verb::Replace, name, values });
             }
         }
+        outcome(&self.edit(&entry.dn, &edits).await?)
+    }
+
+    async fn edit(&self, dn: &str, edits: &[Edit<'_>]) -> Result<Reply> {
         if edits.is_empty() {
-            return Ok(Outcome::Done);
+            return Ok(Reply::default());
         }
-        let modify = Request::modify(&entry.dn, |list| {
-            edits.into_iter().for_each(|(name, values)| list.edit(Verb::Replace, name, values));
-        });
-        outcome(&self.connection.call(modify).await?)
+        let modify = Request::modify(dn, |list| edits.iter().for_each(|it| list.edit(it.verb, it.name, &it.values)));
+        self.connection.call(modify).await
+    }
+
+    /// Leaves out the adds of values that are there, and the deletes of values that are not.
+    async fn outstanding<'a>(&self, dn: &str, edits: Vec<Edit<'a>>) -> Result<Vec<Edit<'a>>> {
+        let (mut kept, mut verbs) = (Vec::new(), HashMap::new());
+        for Edit { verb, name, values } in edits {
+            let (attribute, mut rest) = (name.to_ascii_lowercase(), Vec::new());
+            // What the entry has now says nothing once an earlier edit may have undone that.
+            let is_known = verbs.get(&attribute).is_none_or(|earlier| *earlier == Some(verb));
+            for &value in &values {
+                if verb == Verb::Replace || !is_known || self.has(dn, name, value).await? != Some(verb == Verb::Add) {
+                    rest.push(value);
+                }
+            }
+            if values.is_empty() || !rest.is_empty() {
+                verbs.insert(attribute, is_known.then_some(verb));
+                // Unlike a delete of all values, a replace by none does not need the attribute to be there.
+                let verb = if verb == Verb::Delete && values.is_empty() { Verb::Replace } else { verb };
+                kept.push(Edit { verb, name, values: rest });
+            }
+        }
+        Ok(kept)
     }
 
     async fn modify(&self, entry: &Entry, leave: Leave) -> Result<Outcome> {
@@ -150,16 +182,14 @@ impl Applier {
         let clears_name = |it: &Attribute<'_>| {
             it.values().len() == 0 && naming.iter().any(|(attribute, _)| attribute.eq_ignore_ascii_case(it.name))
         };
-        let edits: Vec<_> = self.attributes(entry).filter(|attribute| !clears_name(attribute)).collect();
-        if edits.is_empty() {
-            return Ok(Outcome::Done);
+        let edits = self.attributes(entry).filter(|attribute| !clears_name(attribute));
+        let edits: Vec<_> =
+            edits.map(|it| Edit { verb: it.verb, name: it.name, values: it.values().collect() }).collect();
+        let mut modified = self.edit(&entry.dn, &edits).await?;
+        if matches!(modified.code, code::NO_SUCH_VALUE | code::VALUE_EXISTS) {
+            modified = self.edit(&entry.dn, &self.outstanding(&entry.dn, edits).await?).await?;
         }
-        let modify =
-            Request::modify(&entry.dn, |list| edits.iter().for_each(|it| list.edit(it.verb, it.name, it.values())));
-        match self.connection.call(modify).await? {
-            modified if modified.code == code::NO_SUCH_ENTRY => self.missing(entry, leave).await,
-            modified => outcome(&modified),
-        }
+        if modified.code == code::NO_SUCH_ENTRY { self.missing(entry, leave).await } else { outcome(&modified) }
     }
 
     /// An update that has found no entry adds one, if it has all that takes.

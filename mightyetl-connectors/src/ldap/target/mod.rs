@@ -1,11 +1,10 @@
 //! The target that writes entries to a directory.
 
-mod abilities;
 mod apply;
 mod handle;
 mod journal;
+mod schema;
 mod task;
-mod transactions;
 mod waiting;
 mod worker;
 
@@ -40,11 +39,9 @@ connecting! {
         /// Whether to go on when the source empties a table. The entries stay.
         #[serde(default)]
         skip_truncates: bool,
-        /// The most single requests that await an answer.
+        /// The most requests that await an answer.
         #[serde(default = "in_flight", deserialize_with = "positive")]
         in_flight: usize,
-        /// Whether new entries are added many to a transaction. Default: if the server can, and feeds no replicas.
-        transactions: Option<bool>,
         /// How long an entry waits for its parent, where that may come at any time. Default: 30 s.
         #[serde(default = "parent_wait", deserialize_with = "duration")]
         #[schemars(with = "String")]
@@ -52,7 +49,7 @@ connecting! {
         /// The most memory that entries may take up while they wait.
         #[serde(default = "waiting_bytes", deserialize_with = "positive")]
         waiting_bytes: usize,
-        /// When it or a twin last got rows of a copy.
+        /// When it or a twin last got on with the rows of a copy.
         #[serde(skip)]
         last_copied: Arc<Mutex<Option<Instant>>>,
         #[serde(skip)]
@@ -61,7 +58,7 @@ connecting! {
 }
 
 fn in_flight() -> usize {
-    32
+    64
 }
 
 fn parent_wait() -> Duration {
@@ -85,7 +82,6 @@ impl LdapTarget {
             existing_rows: ExistingRows::Refuse,
             skip_truncates: false,
             in_flight: in_flight(),
-            transactions: None,
             parent_wait: parent_wait(),
             waiting_bytes: waiting_bytes(),
             last_copied: Arc::default(),
@@ -106,15 +102,9 @@ impl LdapTarget {
         Self { skip_truncates, ..self }
     }
 
-    /// The most single requests that await an answer. Default: 32.
+    /// The most requests that await an answer. Default: 64.
     pub fn in_flight(self, in_flight: usize) -> Self {
         Self { in_flight, ..self }
-    }
-
-    /// Whether new entries are added many to a transaction (RFC 5805), where the server can do that. Default: unless
-    /// it feeds replicas, which might hear of entries that are then rolled back.
-    pub fn transactions(self, transactions: bool) -> Self {
-        Self { transactions: Some(transactions), ..self }
     }
 
     /// How long an entry waits for its parent in a stream, or for another instance to add it. Default: 30 s.

@@ -57,14 +57,11 @@ impl Drop for Kept {
     }
 }
 
-/// How a task is sent next.
+/// Whether a task may wait if the directory is not ready for it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Try {
-    /// In a transaction, if it can be.
-    Any,
-    /// By itself, as it is likely to fail.
-    Alone,
-    /// By itself, and it will not wait again.
+    Patient,
+    /// It will not wait again.
     Last,
     /// The same, for want of memory.
     Overflow,

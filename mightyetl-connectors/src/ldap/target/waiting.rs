@@ -136,7 +136,7 @@ impl Waiting {
     /// Lets go of those that wait for an entry which is now there.
     pub(super) fn wake(&mut self, entry: Key, ready: &mut Ready) {
         let keys: Vec<_> = self.groups.get(&entry).into_iter().flat_map(|it| it.queues.values().copied()).collect();
-        keys.into_iter().for_each(|key| self.release(key, Try::Any, ready));
+        keys.into_iter().for_each(|key| self.release(key, Try::Patient, ready));
     }
 
     /// Lets the oldest queues try again.
@@ -155,7 +155,7 @@ impl Waiting {
             group.next_try = now + pause(first.waits_since.unwrap_or(now));
             match is_overdue(first) {
                 true => tries.extend(heads.take_while(|(_, head)| is_overdue(head)).map(|(key, _)| (key, Try::Last))),
-                false => tries.push((key, Try::Alone)),
+                false => tries.push((key, Try::Patient)),
             }
         }
         tries.into_iter().for_each(|(key, next)| self.release(key, next, ready));

@@ -18,32 +18,23 @@ use mightyetl_core::{
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
-use super::LdapTarget;
-use super::abilities::Abilities;
 use super::apply::{Applier, Leave, Outcome};
 use super::handle::Message;
 use super::journal::Journal;
 use super::task::{Busy, Kept, Path, Task, Try};
-use super::transactions::{self, FEWEST, Fate, Transactions};
 use super::waiting::{Ready, SHORTEST_PAUSE, Waiting};
+use super::{LdapTarget, schema};
 use crate::directory::{Entry, RowEntries};
-use crate::ldap::client::Connection;
 
 /// No further batch is taken while this many tasks are ready.
 const ENOUGH_READY: usize = 2048;
 /// A server's clock may tick a little later than ours.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
-enum Answer {
-    One(Task, Outcome),
-    Many(Vec<Task>, Option<Vec<Fate>>, Connection),
-}
-
 pub(super) struct Worker {
     options: LdapTarget,
     pipeline: Context,
     applier: Arc<Applier>,
-    transactions: Transactions,
     journal: Journal,
     rows: RowEntries,
     entry: Entry,
@@ -55,9 +46,7 @@ pub(super) struct Worker {
     next_number: u64,
     unfinished: BTreeSet<u64>,
     ready: Ready,
-    running: FuturesUnordered<BoxFuture<'static, Result<Answer>>>,
-    /// How many of those that run are not transactions.
-    singles: usize,
+    running: FuturesUnordered<BoxFuture<'static, Result<(Task, Outcome)>>>,
     busy: Busy,
     waiting: Waiting,
     kept_bytes: Arc<AtomicUsize>,
@@ -74,9 +63,7 @@ impl Worker {
     pub(super) async fn connect(options: &LdapTarget, pipeline: &Context, disk: Arc<Mutex<()>>) -> Result<Self> {
         let server = options.server()?;
         let connection = server.connect().await?;
-        let Abilities { has_transactions, feeds_replicas, read_only } = Abilities::ask(&connection).await?;
-        let transactions = has_transactions && options.transactions == Some(true) && !feeds_replicas;
-        let transactions = Transactions::open(&server, transactions).await?;
+        let read_only = schema::read_only(&connection).await?;
         let start = now().as_secs() + 1;
         let journal = Journal::open(pipeline, start, disk).await?;
         let account = server.bind_dn().map_or(Some(Dn::default()), |name| Dn::parse(name).ok());
@@ -85,7 +72,6 @@ impl Worker {
             options: options.clone(),
             pipeline: pipeline.clone(),
             applier: applier.into(),
-            transactions,
             journal,
             rows: RowEntries::default(),
             entry: Entry::default(),
@@ -95,7 +81,6 @@ impl Worker {
             unfinished: BTreeSet::new(),
             ready: Ready::new(),
             running: FuturesUnordered::new(),
-            singles: 0,
             busy: Busy::default(),
             waiting: Waiting::default(),
             kept_bytes: Arc::default(),
@@ -131,7 +116,7 @@ impl Worker {
                     Some(message) => self.receive(message)?,
                     None => return Ok(()),
                 },
-                Some(answer) = self.running.next() => self.hear(answer?)?,
+                Some(answer) = self.running.next() => answer.and_then(|(task, outcome)| self.settle(task, outcome))?,
                 () = sleep_until(next_poll), if has_room && !self.waiting.is_empty() => {
                     self.poll();
                     next_poll = Instant::now() + SHORTEST_PAUSE;
@@ -163,16 +148,13 @@ impl Worker {
     /// Makes a task of each change of a row.
     fn take(&mut self, batch: Batch) -> Result<()> {
         let kept = Arc::new(Kept::new(batch, self.pipeline.keeps_letters(), &self.kept_bytes));
-        if kept.batch.iter().any(|change| self.is_copied(change.op())) {
-            *self.last_copied() = Some(Instant::now());
-        }
         let mut dn = Dn::default();
         for (index, change) in kept.batch.iter().enumerate() {
             match change.op() {
                 Op::Truncate => self.truncate(change)?,
                 op if op.is_row() => match self.locate(change, &mut dn) {
                     Ok((path, former)) => {
-                        let (number, kept, next) = (self.next_number, kept.clone(), Try::Any);
+                        let (number, kept, next) = (self.next_number, kept.clone(), Try::Patient);
                         let task =
                             Task { number, kept, index, op, path, former, next, replaces: false, waits_since: None };
                         self.ready.insert(number, task);
@@ -223,31 +205,20 @@ impl Worker {
 
     /// Starts tasks in order, until one has to wait for an answer.
     async fn dispatch(&mut self) -> Result<()> {
-        let mut group = Vec::new();
-        while let Some((_, first)) = self.ready.first_key_value() {
-            let size = self.transactions.size().filter(|_| first.adds() && first.next == Try::Any);
-            let has_turn = match size {
-                Some(_) => !self.transactions.idle.is_empty(),
-                None => self.singles < self.options.in_flight.max(1),
-            };
-            if !has_turn || self.busy.blocks(first) {
-                break;
-            }
-            let (_, task) = self.ready.pop_first().expect("it was just seen");
+        while self.running.len() < self.options.in_flight.max(1)
+            && let Some(first) = self.ready.first_entry().filter(|first| !self.busy.blocks(first.get()))
+        {
+            let task = first.remove();
             let Some((task, leave)) = self.admit(task)? else { continue };
             if self.journal.is_due(&task) {
                 self.journal.save().await?;
             }
             self.busy.enter(&task);
-            match size {
-                Some(_) => group.push((task, leave)),
-                None => self.start_one(task, leave)?,
-            }
-            if size == Some(group.len()) {
-                self.start_many(std::mem::take(&mut group))?;
-            }
+            self.rows.read(task.change(), &mut self.entry)?;
+            let (applier, entry) = (self.applier.clone(), self.entry.clone());
+            self.running.push(Box::pin(async move { Ok((task, applier.apply(&entry, leave).await?)) }));
         }
-        self.start_many(group)
+        Ok(())
     }
 
     /// Returns the task, unless it has to wait or need not be sent.
@@ -281,63 +252,14 @@ impl Worker {
         Ok(Some((task, Leave { existing, may_be_replay, overlaps_copy })))
     }
 
-    fn start_one(&mut self, task: Task, leave: Leave) -> Result<()> {
-        self.rows.read(task.change(), &mut self.entry)?;
-        let (applier, entry) = (self.applier.clone(), self.entry.clone());
-        self.singles += 1;
-        self.running.push(Box::pin(async move { Ok(Answer::One(task, applier.apply(&entry, leave).await?)) }));
-        Ok(())
-    }
-
-    fn start_many(&mut self, group: Vec<(Task, Leave)>) -> Result<()> {
-        if group.len() < FEWEST {
-            return group.into_iter().try_for_each(|(task, leave)| self.start_one(task, leave));
-        }
-        let (mut tasks, mut adds) = (Vec::new(), Vec::new());
-        for (task, _) in group {
-            self.rows.read(task.change(), &mut self.entry)?;
-            adds.push(self.applier.add_request(&self.entry));
-            tasks.push(task);
-        }
-        let connection = self.transactions.idle.pop().expect("a group is gathered for an idle connection");
-        let run = async move { Ok(Answer::Many(tasks, transactions::run(&connection, adds).await?, connection)) };
-        self.running.push(Box::pin(run));
-        Ok(())
-    }
-
-    fn hear(&mut self, answer: Answer) -> Result<()> {
-        match answer {
-            Answer::One(task, outcome) => {
-                self.singles -= 1;
-                self.busy.leave(&task);
-                if task.adds() && task.next == Try::Any {
-                    self.transactions.learn(1, matches!(outcome, Outcome::Added));
-                }
-                return self.settle(task, outcome);
-            }
-            Answer::Many(tasks, fates, connection) => {
-                self.transactions.idle.push(connection);
-                let fates = fates.unwrap_or_else(|| {
-                    self.transactions.give_up();
-                    vec![Fate::Undone; tasks.len()]
-                });
-                self.transactions.learn(tasks.len(), fates.contains(&Fate::Added));
-                for (task, fate) in tasks.into_iter().zip(fates) {
-                    self.busy.leave(&task);
-                    match fate {
-                        Fate::Added => self.settle(task, Outcome::Added)?,
-                        Fate::Undone => _ = self.ready.insert(task.number, task),
-                        Fate::Suspect => _ = self.ready.insert(task.number, Task { next: Try::Alone, ..task }),
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
     fn settle(&mut self, task: Task, outcome: Outcome) -> Result<()> {
+        self.busy.leave(&task);
+        let is_news = task.waits_since.is_none() || matches!(outcome, Outcome::Done);
+        if is_news && (task.op == Op::Read || self.pipeline.catalog().finite) {
+            *self.last_copied() = Some(Instant::now());
+        }
         let error = match outcome {
-            Outcome::Added | Outcome::Done => {
+            Outcome::Done => {
                 if task.op != Op::Delete {
                     self.waiting.wake(task.key(), &mut self.ready);
                     self.waiting.wake(task.path.parent(), &mut self.ready);
@@ -345,7 +267,7 @@ impl Worker {
                 self.is_stuck = false;
                 None
             }
-            Outcome::Waits(lack) if matches!(task.next, Try::Any | Try::Alone) => {
+            Outcome::Waits(lack) if task.next == Try::Patient => {
                 self.waiting.hold(task, lack);
                 return Ok(());
             }
@@ -397,8 +319,8 @@ impl Worker {
                 self.waiting.release_oldest(self.options.in_flight, Try::Overflow, &mut self.ready)
             }
             // One that succeeds may be what another waits for.
-            Some(Awaited::End) if self.pipeline.shard().is_none() || self.pipeline.is_retry() => {
-                let next = if std::mem::replace(&mut self.is_stuck, true) { Try::Last } else { Try::Alone };
+            _ if self.has_all() => {
+                let next = if std::mem::replace(&mut self.is_stuck, true) { Try::Last } else { Try::Patient };
                 self.waiting.release_oldest(usize::MAX, next, &mut self.ready);
             }
             Some(Awaited::Stop) => {
@@ -416,19 +338,20 @@ impl Worker {
         bytes > self.options.waiting_bytes && !self.waiting.is_empty()
     }
 
-    /// The rows of a copy come in any order, so they wait for as long as more are coming.
-    fn poll(&mut self) {
-        let (is_finite, last_copied) = (self.pipeline.catalog().finite, *self.last_copied());
-        let (expects_more, wait) = (is_finite && self.awaited.is_none(), self.options.parent_wait);
-        let is_overdue = |task: &Task| {
-            let since = task.waits_since.max(last_copied.filter(|_| is_finite || task.op == Op::Read));
-            !expects_more && since.is_some_and(|since| since.elapsed() >= wait)
-        };
-        self.waiting.poll(is_overdue, &mut self.ready);
+    /// Whether no more changes can come, from this source or from another shard of it.
+    fn has_all(&self) -> bool {
+        self.awaited == Some(Awaited::End) && (self.pipeline.shard().is_none() || self.pipeline.is_retry())
     }
 
-    fn is_copied(&self, op: Op) -> bool {
-        op == Op::Read || op.is_row() && self.pipeline.catalog().finite
+    /// The rows of a copy come in any order, so they wait for as long as others are being written.
+    fn poll(&mut self) {
+        let (is_finite, last_copied) = (self.pipeline.catalog().finite, *self.last_copied());
+        let awaits_end = is_finite && self.awaited.is_none() || self.has_all();
+        let is_overdue = |task: &Task| {
+            let since = task.waits_since.max(last_copied.filter(|_| is_finite || task.op == Op::Read));
+            !awaits_end && since.is_some_and(|since| since.elapsed() >= self.options.parent_wait)
+        };
+        self.waiting.poll(is_overdue, &mut self.ready);
     }
 
     fn last_copied(&self) -> MutexGuard<'_, Option<Instant>> {
