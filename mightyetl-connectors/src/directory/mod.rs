@@ -5,7 +5,10 @@
 //!
 //! [`ValueChanges`]: mightyetl_core::value::ValueChanges
 
-#![cfg_attr(not(all(feature = "file", feature = "ldap")), allow(dead_code, reason = "each connector uses a part"))]
+#![cfg_attr(
+    not(all(feature = "file", feature = "ldap")),
+    allow(dead_code, unused_imports, reason = "each connector uses a part")
+)]
 
 mod entry;
 mod from_rows;
