@@ -14,6 +14,8 @@ mod ease;
 mod exactly_once;
 #[cfg(feature = "file")]
 mod files;
+#[cfg(all(feature = "file", feature = "sqlite"))]
+mod ldif;
 mod load;
 mod memory_replica;
 #[cfg(feature = "mysql")]
