@@ -4,6 +4,8 @@
 mod file;
 #[cfg(feature = "http")]
 mod http;
+#[cfg(all(feature = "file", feature = "ldap"))]
+mod ldap;
 #[cfg(feature = "script")]
 mod script;
 #[cfg(all(feature = "sql", feature = "sqlite"))]
