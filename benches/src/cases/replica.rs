@@ -1,7 +1,10 @@
 //! `replica` and `copy`: the backlogs and the existing rows, into another Postgres.
 
+use mightyetl_test_servers::Database;
+
 use crate::contenders::Contender::{Dump, Ours, Subscription};
 use crate::contenders::{ours, postgres};
+use crate::process::Usage;
 use crate::replica::Replica;
 use crate::source::Source;
 use crate::{Bench, Case};
@@ -16,12 +19,7 @@ pub fn run(bench: &Bench) {
                 replica.fill(|run, db| match each {
                     Subscription => postgres::subscribe(&source, run, db),
                     Dump => postgres::dump(&source, db),
-                    _ => {
-                        let config = format!("url: '{}'", db.url());
-                        let (process, _folder) =
-                            ours::spawn_into(&source, run, "postgres", &config, &["--until-caught-up"]);
-                        process.wait()
-                    }
+                    _ => direct(&source, run, db),
                 })
             };
             // Whoever came first would pay for the new server's first use of its memory and its WAL files.
@@ -30,4 +28,11 @@ pub fn run(bench: &Bench) {
             bench.report.add(name, workload.name, Some(peer), samples);
         }
     }
+}
+
+/// Has mightyetl apply the source to `db`.
+pub fn direct(source: &Source, run: &str, db: &Database) -> Usage {
+    let config = format!("url: '{}'", db.url());
+    let (process, _folder) = ours::spawn_into(source, run, "postgres", &config, &["--until-caught-up"]);
+    process.wait()
 }

@@ -147,6 +147,19 @@ async fn removed_records_and_a_topic_made_anew_stop_it() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_topic_made_anew_under_a_running_pipeline_stops_it() {
+    let scene = Scene::new(1);
+    scene.insert(0..5).await;
+    let running = scene.pipeline(scene.source()).spawn();
+    running.caught_up().await.unwrap();
+    scene.delete_topic().await;
+    scene.insert(100..120).await;
+    eventually("the pipeline to stop", || running.status().phase == Phase::Failed || scene.seen() != [sorted(0..5)]);
+    assert_eq!(scene.seen(), [sorted(0..5)]);
+    assert!(running.wait().await.unwrap_err().cause().contains("made anew"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn from_the_latest_records_it_misses_no_later_one_nor_a_new_partition_or_topic() {
     let scene = Scene::new(2);
     let latest = || scene.pipeline(scene.source().start(Start::Latest));
