@@ -72,6 +72,8 @@ enum Case {
     Verify,
     /// A WAL backlog into another Postgres, against a native subscription
     Replica,
+    /// Our events of that backlog from Kafka into Postgres, against the replica without Kafka
+    Consume,
     /// Existing rows into another Postgres, against pg_dump piped to psql
     Copy,
     /// A MariaDB table into Postgres, against pgloader
@@ -101,7 +103,7 @@ impl Case {
             Self::Latency => cases::latency::WORKLOADS,
             Self::Snapshot => cases::snapshot::WORKLOADS,
             Self::Verify => cases::verify::WORKLOADS,
-            Self::Replica => cases::backlog::WORKLOADS,
+            Self::Replica | Self::Consume => cases::backlog::WORKLOADS,
             Self::Copy => cases::snapshot::WORKLOADS,
             Self::Migrate => cases::migrate::WORKLOADS,
             Self::MigratePhp => cases::migrate::PHP_WORKLOADS,
@@ -195,6 +197,7 @@ fn main() {
             Case::Latency,
             Case::Snapshot,
             Case::Replica,
+            Case::Consume,
             Case::Copy,
             Case::Verify,
             Case::Migrate,
@@ -224,6 +227,7 @@ fn main() {
     cases::snapshot::run(&bench);
     cases::verify::run(&bench);
     cases::replica::run(&bench);
+    cases::consume::run(&bench);
     cases::migrate::run(&bench);
     cases::binlog::run(&bench);
     cases::legacy::run(&bench);

@@ -3,6 +3,7 @@
 pub mod backlog;
 pub mod batch;
 pub mod binlog;
+pub mod consume;
 pub mod csv;
 pub mod latency;
 pub mod legacy;

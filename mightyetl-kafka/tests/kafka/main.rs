@@ -1,4 +1,4 @@
-//! The Kafka target against a real broker.
+//! The Kafka target and source against a real broker.
 
 #[cfg(feature = "avro")]
 mod avro;
@@ -8,5 +8,6 @@ mod records;
 mod rejects;
 mod settings;
 mod shards;
+mod source;
 mod support;
 mod topics;
