@@ -88,8 +88,7 @@ impl Client {
         let answered = format!("{server} answered {}", response.status());
         match response.status().as_u16() {
             408 | 429 | 500.. => Err(Error::transient(answered).with_remedy("if it lasts, see the registry's log")),
-            401 | 403 => Err(Error::fatal(answered)
-                .with_remedy("correct `schema_registry.auth`, or have the registry grant access to the subjects")),
+            401 => Err(Error::fatal(answered).with_remedy("set or correct `schema_registry.auth`")),
             300..=399 => Err(Error::fatal(answered).with_remedy("set `schema_registry` to where it redirects")),
             status => {
                 let mut body = Vec::new();

@@ -4,6 +4,7 @@ use std::io::Write;
 
 use super::binary::{Flaw, Input};
 use super::view::View;
+use crate::decode::decimal;
 use crate::format::json::Json;
 use crate::format::time;
 
@@ -72,7 +73,7 @@ impl View {
     pub(super) fn json(&self, value: &[u8], out: &mut Vec<u8>) -> Result<(), Flaw> {
         out.raw(&self.opening);
         let limit = out.len() + JSON_FOR_ANY_VALUE + JSON_FOR_EACH_BYTE * value.len();
-        let mut reading = Reading { steps: &self.steps, input: Input(value), out, limit };
+        let mut reading = Reading { steps: &self.steps, input: Input(value), out, limit, document: Vec::new() };
         match self.is_bare_bytes {
             true => reading.out.base64(std::mem::take(&mut reading.input.0)),
             false => reading.value(self.root, 0)?,
@@ -87,6 +88,7 @@ struct Reading<'a> {
     input: Input<'a>,
     out: &'a mut Vec<u8>,
     limit: usize,
+    document: Vec<u8>,
 }
 
 impl Reading<'_> {
@@ -128,8 +130,9 @@ impl Reading<'_> {
             &Step::Document(inner) => {
                 let start = out.len();
                 self.value(inner, depth)?;
-                let document = self.out.split_off(start);
-                self.out.string(str::from_utf8(&document).expect("JSON is UTF-8"));
+                self.document.clear();
+                self.document.extend(self.out.drain(start..));
+                self.out.string(str::from_utf8(&self.document).expect("JSON is UTF-8"));
             }
             logical => logical.as_text(input, out)?,
         }
@@ -215,30 +218,8 @@ fn bytes<'a>(input: &mut Input<'a>, size: Option<usize>) -> Result<&'a [u8], Fla
 
 /// Appends a decimal with all its digits.
 fn number(unscaled: &[u8], scale: i32, out: &mut Vec<u8>) -> Result<(), Flaw> {
-    const MOST_BYTES: usize = 512;
-    if unscaled.len() > MOST_BYTES || scale.unsigned_abs() > 1000 {
-        return Err("a decimal inside a document has too many digits");
-    }
-    let negative = unscaled.first().is_some_and(|&first| first >= 0x80);
-    let mut digits = vec![0u8; 1 + scale.max(0) as usize];
-    let complement = unscaled.iter().map(|&byte| (256, u32::from(if negative { !byte } else { byte })));
-    for (factor, mut carry) in complement.chain([(1, negative.into())]) {
-        for digit in &mut digits {
-            carry += u32::from(*digit) * factor;
-            (*digit, carry) = ((carry % 10) as u8, carry / 10);
-        }
-        while carry > 0 {
-            digits.push((carry % 10) as u8);
-            carry /= 10;
-        }
-    }
-    out.extend(negative.then_some(b'-'));
-    for (place, digit) in digits.iter().enumerate().rev() {
-        out.push(b'0' + digit);
-        out.extend((scale > 0 && place == scale as usize).then_some(b'.'));
-    }
-    if scale < 0 {
-        _ = write!(out, "E{}", -scale);
-    }
+    let mut digits = String::new();
+    decimal::unscaled(&mut unscaled.to_vec(), scale, &mut digits).map_err(|_| "a decimal is empty or too long")?;
+    out.raw(&digits);
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use mightyetl_core::{Error, Result};
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::SchemaRegistry;
@@ -49,7 +49,12 @@ impl Registry {
     }
 
     pub(crate) async fn check(&self) -> Result<()> {
-        self.call::<IgnoredAny>(&["schemas", "types"], None).await.map(drop)
+        match self.client.send(&["schemas", "types"], None).await? {
+            (200, body) if serde_json::from_slice::<Vec<String>>(&body).is_ok() => Ok(()),
+            // A user may be allowed its own subjects and nothing else.
+            (403, _) => Ok(()),
+            (status, _) => Err(no_registry(status)),
+        }
     }
 
     /// The id to write under, after registering the schema if the subject lacks it.
@@ -145,6 +150,10 @@ impl Registry {
         let (status, body) = self.client.send(path, schema.map(|text| json!({ "schema": text }).to_string())).await?;
         if status == 200 {
             return serde_json::from_slice(&body).map_err(|_| no_registry(status));
+        }
+        if status == 403 {
+            return Err(Error::fatal(format!("the schema registry forbids /{}", path.join("/")))
+                .with_remedy("have it grant that access to the user in `schema_registry.auth`"));
         }
         let Refusal { error_code, message } = serde_json::from_slice(&body).map_err(|_| no_registry(status))?;
         match (status, path) {

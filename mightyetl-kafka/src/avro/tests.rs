@@ -1,3 +1,5 @@
+use mightyetl_core::structure::Native;
+use mightyetl_core::{Batch, Catalog, Column, Op, Table, TableName, Type};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
@@ -5,6 +7,8 @@ use serde_json::{Value, json};
 use super::binary::{Flaw, Input};
 use super::schema::Schema;
 use super::*;
+use crate::client::Topic;
+use crate::format::{Decimals, Encoder, Format, Records, Style};
 
 fn view(schema: &Value) -> Result<View> {
     View::new(&Schema::parse(&schema.to_string())?)
@@ -119,6 +123,44 @@ fn only_what_changes_a_keys_meaning_makes_it_another() {
     assert!(key(labels("a")).means_the_same(&key(labels("a,b"))));
     assert!(!key(json!("int")).means_the_same(&key(json!("long"))));
     assert!(!key(scaled("-1")).means_the_same(&key(scaled("-2"))));
+}
+
+#[test]
+fn an_event_from_mysql_says_the_same_in_avro_as_in_json() {
+    let point = "\\x000000000101000000000000000000f03f0000000000000040";
+    let cases = [
+        ("bigint unsigned", Type::Decimal(Some((20, 0))), "9223372036854775807"),
+        ("tinyint", Type::Int16, "-128"),
+        ("year", Type::Int16, "2024"),
+        ("time", Type::Interval, "-100:00:00"),
+        ("bit(9)", Type::Bits { length: Some(9), varying: false }, "000000001"),
+        ("set('a','b')", Type::Text, "a,b"),
+        ("point", Type::Bytes, point),
+        ("geometry", Type::Bytes, point),
+    ];
+    let columns = cases.iter().map(|(declared, ty, _)| {
+        let (mut column, mut native) = (Column::new(*declared, ty.clone()), Native::default());
+        native.column_type = declared.to_string();
+        column.native = Some(native.into());
+        column
+    });
+    let (table, mut batch) = (Table::new(TableName::new("app", "item"), columns).into(), Batch::new("log"));
+    batch.push(Op::Insert, &table, 1, cases.map(|case| case.2)).unwrap();
+    let encode = |format| {
+        let style = Style { format, schemas: false, decimals: Decimals::Precise, tombstones: true, truncates: true };
+        let mut encoder = Encoder::new(style, "shop", &Catalog { system: "mysql".into(), ..Catalog::default() });
+        let (change, mut records) = (batch.iter().next().unwrap(), Records::default());
+        let plan = encoder.plan(change, Topic { name: "shop.app.item".into(), ..Topic::default() }.into());
+        encoder.start();
+        encoder.encode(&plan, change, &mut records).unwrap();
+        (records.iter().next().unwrap().value.unwrap().to_vec(), plan.definitions().unwrap())
+    };
+    let ((avro, schemas), (json, _)) = (encode(Format::Avro), encode(Format::Debezium));
+    let avro = read(&serde_json::from_str(&schemas[0].1).unwrap(), &avro[5..]).unwrap();
+    let json: Value = serde_json::from_slice(&json).unwrap();
+    for part in ["before", "after", "source", "op"] {
+        assert_eq!(avro["payload"][part], json[part]);
+    }
 }
 
 proptest! {

@@ -68,7 +68,7 @@ impl Plan {
     }
 
     /// The subject and the Avro schema of the value, and then of the key if there is one.
-    pub(super) fn definitions(&self) -> Result<Vec<(String, String)>> {
+    pub(crate) fn definitions(&self) -> Result<Vec<(String, String)>> {
         let all = self.avro.iter().flat_map(|subjects| [("value", &subjects.value), ("key", &subjects.key)]);
         let defined = all.take(if self.table.key.is_empty() { 1 } else { 2 }).map(|(part, subject)| {
             let schema = definition::of(&subject.schema).map_err(|error| self.in_table(error))?;

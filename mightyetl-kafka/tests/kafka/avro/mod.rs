@@ -1,5 +1,6 @@
 //! Avro, with a real schema registry and Confluent's Python client.
 
+mod reading;
 mod registry;
 mod writing;
 

@@ -64,6 +64,10 @@ async fn credentials_are_sent_and_never_shown() {
         assert!(error.kind() == ErrorKind::Fatal && error.cause().contains("401"), "{error}");
         assert!(!error.to_string().contains("hunter"));
     }
+
+    let (url, name) = (stand_in(|_, _| (403, Value::Null)).await, unique("avro"));
+    let error = deliver(avro_with(url), &name, &inserts(&table("s", "t"), 0..1, "a")).await.unwrap_err();
+    assert_eq!(error.cause(), format!("the schema registry forbids /subjects/{name}.s.t-value"));
 }
 
 #[tokio::test(flavor = "multi_thread")]
