@@ -1,5 +1,7 @@
 //! The `mightyetl` program against real servers.
 
+#[cfg(feature = "avro")]
+mod avro;
 mod cli;
 mod consumer;
 #[cfg(feature = "full")]
