@@ -43,7 +43,7 @@ struct Options {
     /// Runs this workload instead of the case's usual ones; may be repeated
     #[arg(long = "workload", value_name = "NAME")]
     workloads: Vec<String>,
-    /// Gives migrate, migrate-php, binlog and legacy this many rows, a multiple of 1,000, and a JVM only one warm-up
+    /// Gives migrate, migrate-php, binlog, ldif and legacy this many rows, a multiple of 1,000, and a JVM only one warm-up
     #[arg(long, value_parser = thousands)]
     rows: Option<u64>,
     /// Leaves the peers out
@@ -86,6 +86,8 @@ enum Case {
     Legacy,
     /// A CSV file through three steps into Postgres, against psql's \copy
     Csv,
+    /// Users from an LDIF file into OpenLDAP, against ldapadd
+    Ldif,
     /// What each step adds to a row, without a peer
     Steps,
     /// HTTP batches into Postgres, against one INSERT a record and against one bare unnest
@@ -110,6 +112,7 @@ impl Case {
             Self::Binlog => cases::binlog::WORKLOADS,
             Self::Legacy => cases::legacy::WORKLOADS,
             Self::Csv => cases::csv::WORKLOADS,
+            Self::Ldif => cases::ldif::WORKLOADS,
             Self::Steps => cases::steps::WORKLOADS,
             Self::Batch => cases::batch::WORKLOADS,
             Self::Map => cases::map::WORKLOADS,
@@ -205,6 +208,7 @@ fn main() {
             Case::Binlog,
             Case::Batch,
             Case::Csv,
+            Case::Ldif,
             Case::Steps,
         ];
     }
@@ -233,6 +237,7 @@ fn main() {
     cases::legacy::run(&bench);
     cases::batch::run(&bench);
     cases::csv::run(&bench);
+    cases::ldif::run(&bench);
     cases::steps::run(&bench);
     cases::map::run(&bench);
     cases::memory::run(&bench);

@@ -6,6 +6,7 @@ pub mod binlog;
 pub mod consume;
 pub mod csv;
 pub mod latency;
+pub mod ldif;
 pub mod legacy;
 pub mod map;
 pub mod memory;
