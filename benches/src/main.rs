@@ -43,7 +43,7 @@ struct Options {
     /// Runs this workload instead of the case's usual ones; may be repeated
     #[arg(long = "workload", value_name = "NAME")]
     workloads: Vec<String>,
-    /// Gives migrate, migrate-php, binlog, ldif and legacy this many rows, a multiple of 1,000, and a JVM only one warm-up
+    /// Gives migrate, migrate-php, binlog, ldif and legacy this many rows, a multiple of 1,000, and a JVM one warm-up
     #[arg(long, value_parser = thousands)]
     rows: Option<u64>,
     /// Leaves the peers out
