@@ -79,7 +79,7 @@ const TYPES: &[(&str, &[&str])] = &[
     ("mood[]", &["'{sad}'"]),
 ];
 
-fn definitions() -> String {
+pub fn definitions() -> String {
     let columns: String = TYPES.iter().map(|(ty, _)| format!(", \"{ty}\" {ty}")).collect();
     format!(
         r#"CREATE EXTENSION hstore; CREATE EXTENSION ltree; CREATE EXTENSION citext;
@@ -100,7 +100,7 @@ fn definitions() -> String {
     )
 }
 
-fn changes() -> String {
+pub fn changes() -> String {
     let mut sql = String::new();
     for table in ["types", "types_full"] {
         for id in 0..6 {

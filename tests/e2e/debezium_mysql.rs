@@ -50,7 +50,7 @@ const TYPES: &[(&str, &[&str])] = &[
     ("polygon", &["ST_GeomFromText('POLYGON((0 0, 1 1, 1 0, 0 0))')"]),
 ];
 
-fn definitions() -> String {
+pub fn definitions() -> String {
     let columns: String = TYPES.iter().map(|(ty, _)| format!(", `{ty}` {ty}")).collect();
     format!(
         "CREATE TABLE types (id int PRIMARY KEY {columns});
@@ -72,7 +72,7 @@ fn row(id: usize) -> String {
     format!("({id}{values})")
 }
 
-fn changes() -> String {
+pub fn changes() -> String {
     format!(
         "INSERT INTO types VALUES {};
         BEGIN; UPDATE types SET `int` = 5 WHERE id IN (0, 1); UPDATE types SET id = 10 WHERE id = 0;

@@ -80,11 +80,15 @@ impl Changes {
         (shape.held, shape.held_is_fresh) = (Some(columns.into()), true);
     }
 
-    /// Says that the changes so far have reached no target.
-    pub(super) fn forget_announcements(&mut self) {
-        if let Some(latest) = &self.topics[self.current].latest {
-            self.shapes[latest.shape].announced = None;
-        }
+    /// What the targets have been told of each table.
+    pub(super) fn announcements(&self) -> Vec<Option<Arc<Table>>> {
+        self.shapes.iter().map(|shape| shape.announced.clone()).collect()
+    }
+
+    /// Says that no change since these [announcements](Self::announcements) has reached a target.
+    pub(super) fn take_back(&mut self, announcements: Vec<Option<Arc<Table>>>) {
+        let mut announcements = announcements.into_iter();
+        self.shapes.iter_mut().for_each(|shape| shape.announced = announcements.next().flatten());
         self.rows.forget_transaction();
     }
 
@@ -226,7 +230,7 @@ impl Changes {
         }
 
         let (schema, key) = self.topic().keys.unwrap(key?)?;
-        let (shape, version) = match self.topic().latest.as_ref().filter(|latest| latest.version.is_envelope) {
+        let (shape, version) = match self.topic().latest.as_ref().filter(|latest| !latest.source.1.is_empty()) {
             Some(latest) => {
                 let (shape, version) = (latest.shape, Version { schema, is_envelope: false, ..latest.version.clone() });
                 (shape, self.defined(record, shape, version, || Some((record.timestamp?, u64::MAX)))?)
@@ -237,10 +241,12 @@ impl Changes {
         let defined = version.definition.as_ref().map(|definition| definition.key.clone());
         let own = || table.key.iter().map(|&place| table.columns[place].name.clone()).collect();
         let names = given.as_deref().map(Vec::from).or(defined).unwrap_or_else(own);
-        if names.is_empty() && self.reading.format != RecordFormat::Flat && self.knows_table() {
-            return Err(Error::record("the record is a tombstone, and its table has no key")
-                .with_remedy("set `key` to the columns that identify a row")
-                .into());
+        if names.is_empty() && self.reading.format != RecordFormat::Flat {
+            let (cause, remedy) = match self.knows_table() {
+                true => ("its table has no key", "set `key` to the columns that identify a row"),
+                false => ("its topic has no row that names a table", "read this topic with `table` and `key` set"),
+            };
+            return Err(Error::record(format!("the record is a tombstone, and {cause}")).with_remedy(remedy).into());
         }
         let is_bare = !key.trim_ascii_start().starts_with('{');
         let text = match &names[..] {
@@ -414,8 +420,10 @@ impl Changes {
             [only] => Some(only.clone()),
             _ => definitions::at(&shape.history, moment()).cloned(),
         };
-        if let Some(decimals) = version.definition.as_ref().and_then(|definition| definition.decimals) {
-            version.dialect.decimals = Some(decimals);
+        if let Some(definition) = &version.definition {
+            version.dialect.decimals = definition.decimals.or(version.dialect.decimals);
+            // A tombstone does not show which format its key is in.
+            version.dialect.is_flat &= definition.is_flat != Some(false);
         }
         Ok(version)
     }

@@ -265,6 +265,7 @@ fn binary_scale(wire: Wire, text: &str) -> Result<Option<i32>> {
         Wire::UnscaledOrDigits(_) if !text.len().is_multiple_of(4) || text.contains(['.', '-', '_']) => {
             return Ok(None);
         }
+        Wire::UnscaledOrDigits(_) if text == "Infinity" => return Ok(None),
         // Digits would have a point.
         Wire::UnscaledOrDigits(scale @ Some(1..)) => scale,
         Wire::UnscaledOrDigits(_) if text.bytes().all(|byte| byte.is_ascii_digit()) => {

@@ -244,7 +244,8 @@ impl Events {
             })?;
             Ok(found)
         });
-        for (offset, timestamp, key, value) in found.await? {
+        let (found, announcements) = (found.await?, self.changes.announcements());
+        for (offset, timestamp, key, value) in found {
             let (key, value) = (key.as_deref(), Some(&*value));
             let record = Record { topic, partition, offset, timestamp, key, value, ..Record::default() };
             loop {
@@ -254,7 +255,7 @@ impl Events {
                 }
             }
         }
-        self.changes.forget_announcements();
+        self.changes.take_back(announcements);
         Ok(())
     }
 

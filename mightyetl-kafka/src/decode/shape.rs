@@ -200,6 +200,12 @@ impl Shape {
                 "the source has dropped or renamed it; in a target it stays as it is until a row changes",
             );
         }
+        if latest.is_flat == Some(true) && latest.key.is_empty() && self.given_key.is_none() {
+            tracing::warn!(
+                "{} has no key, so in the flat format an update of it arrives as one more row",
+                self.table.name
+            );
+        }
         self.history = history.clone();
         self.layouts.clear();
     }
@@ -251,7 +257,8 @@ impl Shape {
             Some(logical) => Some(logical),
             None => self.infer(&name, held.as_ref(), json)?,
         };
-        if is_inferred && version.is_untyped() && held.is_none() {
+        let is_undefined = version.is_untyped() || !version.dialect.is_flat && json.is_some();
+        if is_inferred && is_undefined && held.is_none() {
             let advice = "its events have no schema, so a date, a time, a decimal or bytes in it would stay a number or \
                 base64; if it holds any, create the target's table first, or give its type in `types`";
             self.warn(&name, advice);
@@ -321,7 +328,8 @@ impl Shape {
 fn is_finer(held: &Type, described: &Type) -> bool {
     match (held, described) {
         (Type::Other(name), Type::Json) => name == "hstore",
-        (Type::Bits { .. }, Type::Bits { .. } | Type::Bool) => true,
+        // Without a length, it may be the column that a target has made for bits of a fixed one.
+        (Type::Bits { length: Some(_), .. }, Type::Bits { .. } | Type::Bool) => true,
         (Type::Array { .. }, Type::Array { .. }) => is_finer(innermost(held), innermost(described)),
         _ => false,
     }
