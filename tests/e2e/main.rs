@@ -16,6 +16,7 @@ mod ease;
 mod exactly_once;
 #[cfg(feature = "file")]
 mod files;
+mod from_debezium;
 #[cfg(all(feature = "file", feature = "sqlite"))]
 mod ldif;
 mod load;

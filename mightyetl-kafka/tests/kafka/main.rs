@@ -4,6 +4,7 @@
 mod avro;
 mod checkpoints;
 mod delivery;
+mod events;
 mod records;
 mod rejects;
 mod settings;
