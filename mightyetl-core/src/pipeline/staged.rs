@@ -158,7 +158,7 @@ impl Pipeline {
                 break outcomes.into_iter().collect::<Result<Vec<_>>>()?;
             }
         };
-        let by_weight = [Outcome::Stopped, Outcome::Finished].into_iter();
+        let by_weight = [Outcome::Stopped, Outcome::Finished];
         Ok(by_weight.into_iter().find(|outcome| outcomes.contains(outcome)).unwrap_or(Outcome::AlreadyFinished))
     }
 

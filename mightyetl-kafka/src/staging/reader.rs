@@ -16,6 +16,9 @@ const MOST_BYTES: usize = 512 << 10;
 /// How long a new partition or a new leader may take to answer.
 const SETTLING: Duration = Duration::from_secs(10);
 
+/// Offsets and values.
+type Records = Vec<(u64, Vec<u8>)>;
+
 pub(super) struct PartitionReader {
     partition: Arc<Partition>,
     position: u64,
@@ -49,7 +52,7 @@ impl PartitionReader {
 
 #[async_trait]
 impl Reader for PartitionReader {
-    async fn next(&mut self, patience: Duration) -> Result<Vec<(u64, Vec<u8>)>> {
+    async fn next(&mut self, patience: Duration) -> Result<Records> {
         if !std::mem::replace(&mut self.is_assigned, true) {
             self.partition.assign(self.position)?;
         }
@@ -81,7 +84,7 @@ impl Partition {
     }
 
     /// The records that have come, and the offset that it has reached.
-    fn poll(&self, mut patience: Duration, first_end: u64) -> Result<(Vec<(u64, Vec<u8>)>, u64)> {
+    fn poll(&self, mut patience: Duration, first_end: u64) -> Result<(Records, u64)> {
         let (mut records, mut bytes, mut position) = (Vec::new(), 0, 0);
         while bytes < MOST_BYTES
             && let Some(polled) = self.consumer.poll(std::mem::take(&mut patience))
