@@ -37,6 +37,17 @@ fn into(db: &Database) -> String {
     format!("{{ type: postgres, config: {{ url: '{}' }} }}", db.url())
 }
 
+/// Prints a process's log if the test fails meanwhile.
+struct ShowsLog<'a>(&'a mut Running);
+
+impl Drop for ShowsLog<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.0.stderr());
+        }
+    }
+}
+
 fn start_with_shards(job: &Job) -> Running {
     let mut running = job.start("run");
     running.await_log("phase: streaming");
@@ -65,12 +76,13 @@ fn instances_deliver_each_change_once_through_kills_freezes_and_rebalances() {
     let job = consumer(&kafka, &producer, &format!("{}, {}", into(&replica), kafka_target(&kafka, "")));
     let total = |db: &Database| db.value("SELECT coalesce(sum(n), 0) FROM counters").parse::<u64>().unwrap();
     // Only if every shard has a live owner.
-    let await_all_shards = |running: &mut Running| {
+    let await_all_shards = |after: &str, running: &mut Running| {
         let rows = |db: &Database| db.query("SELECT id, n FROM counters ORDER BY id");
         let numbers = |row: &Vec<Option<String>>| [0, 1].map(|at| row[at].as_ref().unwrap().parse::<u64>().unwrap());
         let goal: Vec<_> = rows(&source).iter().map(numbers).collect();
-        eventually("every shard to go on", || {
-            running.assert_alive();
+        let running = ShowsLog(running);
+        eventually(&format!("every shard to go on after {after}"), || {
+            running.0.assert_alive();
             let held: std::collections::HashMap<_, _> = rows(&replica).iter().map(|row| numbers(row).into()).collect();
             goal.iter().all(|[id, n]| held.get(id) >= Some(n))
         });
@@ -82,17 +94,17 @@ fn instances_deliver_each_change_once_through_kills_freezes_and_rebalances() {
         let second = start_with_shards(&job);
         sleep(Duration::from_millis(rng.u64(..300)));
         second.kill();
-        await_all_shards(&mut first);
+        await_all_shards("a kill", &mut first);
 
         let mut third = start_with_shards(&job);
         first.signal(Signal::STOP);
         sleep(Duration::from_millis(100));
-        await_all_shards(&mut third);
+        await_all_shards("a freeze", &mut third);
         // It wakes up believing that it still has its shards.
         first.signal(Signal::CONT);
-        await_all_shards(&mut first);
+        await_all_shards("a thaw", &mut first);
         third.terminate().expect_code(0);
-        await_all_shards(&mut first);
+        await_all_shards("a stop", &mut first);
         first.kill();
     });
 
