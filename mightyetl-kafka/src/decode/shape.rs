@@ -270,11 +270,11 @@ impl Shape {
         }
 
         let column = &self.table.columns[place];
-        let versions = self.history.iter().filter(|_| given.is_none()).filter_map(|it| it.column(&name));
+        let mut versions = self.history.iter().filter(|_| given.is_none()).filter_map(|it| it.column(&name));
         let over_time = versions.clone().filter_map(|it| it.ty.clone()).reduce(|old, new| types::merged(&old, &new));
         let (ty, declared) = match (over_time, &logical) {
             (Some(ty), Some(logical)) if is_inferred && logical.ty != ty => (logical.ty.clone(), String::new()),
-            (Some(ty), _) => (ty, versions.last().map(|it| it.declared.clone()).unwrap_or_default()),
+            (Some(ty), _) => (ty, versions.next_back().map(|it| it.declared.clone()).unwrap_or_default()),
             (None, Some(logical)) if is_inferred => (logical.ty.clone(), String::new()),
             (None, Some(logical)) => {
                 let ty = types::merged(&column.ty, &logical.ty);
