@@ -16,11 +16,8 @@ mod ease;
 mod exactly_once;
 #[cfg(feature = "file")]
 mod files;
-<<<<<<< Updated upstream
 mod from_debezium;
-=======
 mod from_kafka;
->>>>>>> Stashed changes
 #[cfg(all(feature = "file", feature = "sqlite"))]
 mod ldif;
 mod load;
