@@ -110,6 +110,12 @@ has_mysql() {
 }
 install_mysql() { from_conda mysql-8.4 mysql-server=8.4 mysql-client=8.4; }
 
+has_minio() {
+    found=$tools/minio-2025.01/bin
+    [ -e "$tools/minio-2025.01/.installed" ]
+}
+install_minio() { from_conda minio-2025.01 minio-server=2025.01; }
+
 has_mariadb() {
     use_conda mariadb || true
     found=$(PATH=$PATH:/usr/sbin:/usr/libexec command -v mariadbd) && found=$(dirname "$found") && have mariadb-install-db
@@ -197,11 +203,11 @@ install_apicurio() {
     touch .installed
 }
 
-# The folder is named for the requirements, so that an edit installs them again.
+# has_python NAME REQUIREMENTS: the folder is named for the requirements, so that an edit installs them again.
 has_python() {
     local sum
-    sum=$(cksum <"$repo/tests/servers/requirements.txt")
-    found=$tools/python-${sum%% *}/bin
+    sum=$(cksum <"$repo/$2")
+    found=$tools/$1-${sum%% *}/bin
     [ -e "$found/.installed" ] && [ -x "$found/python" ]
 }
 has_venv() {
@@ -210,10 +216,10 @@ has_venv() {
 }
 install_python() {
     has_venv || from_packages python3-venv python python
-    has_venv || die "the tests' Python clients need Python 3.11 or later as python3 on the PATH"
-    say "Installing tests/servers/requirements.txt into ${found%/bin}"
+    has_venv || die "$2 needs Python 3.11 or later as python3 on the PATH"
+    say "Installing $2 into ${found%/bin}"
     quietly python3 -m venv --clear "${found%/bin}"
-    quietly "$found/python" -m pip install --requirement "$repo/tests/servers/requirements.txt"
+    quietly "$found/python" -m pip install --disable-pip-version-check --no-compile --requirement "$repo/$2"
     touch "$found/.installed"
 }
 
@@ -227,7 +233,9 @@ need() {
             ;;
         postgres) ensure has_postgres install_postgres ;;
         postgres-[1-9][0-9]) ensure has_postgres install_postgres "${1#postgres-}" ;;
-        mysql | mariadb | openldap | php | pgloader | apicurio | python) ensure "has_$1" "install_$1" ;;
+        mysql | mariadb | openldap | php | pgloader | apicurio | minio) ensure "has_$1" "install_$1" ;;
+        python) ensure has_python install_python python tests/servers/requirements.txt ;;
+        dlt) ensure has_python install_python dlt benches/dlt/requirements.txt ;;
         kafka) ensure has_jars install_jars kafka tests/servers/kafka ;;
         debezium) ensure has_jars install_jars debezium benches/debezium ;;
         spring-batch) ensure has_jars install_jars spring-batch benches/spring-batch ;;

@@ -15,6 +15,7 @@ mod port;
 mod postgres;
 mod proxy;
 mod registry;
+mod s3;
 mod sandbox;
 mod tools;
 
@@ -30,6 +31,7 @@ pub use mysql_database::{MySqlDatabase, MySqlSession};
 pub use postgres::{Postgres, PostgresBuilder};
 pub use proxy::Proxy;
 pub use registry::Apicurio;
+pub use s3::S3;
 pub use tools::{installed, java};
 
 /// A name that no other call returns: the prefix in lower case, an underscore and 12 hexadecimal digits.
