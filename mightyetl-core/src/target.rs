@@ -105,6 +105,12 @@ pub trait Target: Send + Sync + 'static {
         false
     }
 
+    /// Whether a commit's [`Durable`] is first polled once the other targets hold the same changes, as it has
+    /// something read them there.
+    fn follows_others(&self) -> bool {
+        false
+    }
+
     /// Itself, if several instances can copy into it at once.
     fn shared(&mut self) -> Option<&mut dyn SharedTarget> {
         None
@@ -128,6 +134,11 @@ pub trait Target: Send + Sync + 'static {
     /// Finds every problem that would stop a run, and changes nothing.
     async fn check(&self, _pipeline: &Context) -> Vec<Error> {
         Vec::new()
+    }
+
+    /// Writes scratch data, reads it back and removes it, if it can. Says in a line what that showed.
+    async fn trial(&self, _pipeline: &Context) -> Result<Option<String>> {
+        Ok(None)
     }
 
     /// Reads the checkpoint that the target itself keeps, without disturbing a writer.

@@ -43,6 +43,14 @@ pub(super) struct Barriers {
     pub(super) ends_run: bool,
 }
 
+/// How much of its queue a writer has made durable, for the targets that [follow](crate::Target::follows_others) it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Progress {
+    pub(super) items: u64,
+    /// Whether it will get no further.
+    pub(super) ended: bool,
+}
+
 impl Barriers {
     pub(super) fn all_passed(&self, barrier: u64) -> bool {
         self.passed.iter().all(|&passed| passed >= barrier)
@@ -59,6 +67,7 @@ pub struct Feed {
     pub(super) waits: Arc<AtomicU64>,
     pub(super) queues: Arc<Mutex<Queues>>,
     pub(super) barriers: watch::Sender<Barriers>,
+    pub(super) progress: watch::Sender<Vec<Progress>>,
     pub(super) durable: watch::Sender<Resume>,
     /// Where the attempt began.
     pub(super) from: Arc<Resume>,

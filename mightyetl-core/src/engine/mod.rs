@@ -323,6 +323,7 @@ impl Engine {
             from: from.clone().into(),
             counts: self.counts.clone(),
             barriers: watch::Sender::new(Barriers { passed: vec![0; self.outlets.len()], ..Barriers::default() }),
+            progress: watch::Sender::new(vec![Default::default(); self.outlets.len()]),
             durable: self.durable.clone(),
             requests: askers.pop().filter(|_| is_shared),
             has_company: Arc::default(),

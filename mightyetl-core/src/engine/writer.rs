@@ -18,6 +18,7 @@ struct Commit {
     durable: Durable,
     checkpoint: Arc<Checkpoint>,
     barrier: u64,
+    items: u64,
     _turn: OwnedSemaphorePermit,
 }
 
@@ -31,6 +32,11 @@ pub(super) async fn run(
     feed: &Feed,
 ) -> Result<()> {
     let (commits, pending) = mpsc::unbounded_channel();
+    let follows = outlet.target.follows_others();
+    if follows {
+        // Two that follow must not wait for each other.
+        feed.progress.send_modify(|progress| progress[index].items = u64::MAX);
+    }
     let writer = Writer {
         target: outlet.target.as_mut(),
         name: &outlet.name,
@@ -42,11 +48,12 @@ pub(super) async fn run(
         due: None,
         changed: false,
         rows: 0,
+        items: 0,
         barrier: 0,
         barrier_waits: false,
         commits,
     };
-    let confirm = confirm(pending, outlet.state_file.as_ref(), &outlet.name, index, feed);
+    let confirm = confirm(pending, outlet.state_file.as_ref(), &outlet.name, index, follows, feed);
     tokio::try_join!(writer.run(queue, requests), confirm).map(drop)
 }
 
@@ -64,6 +71,8 @@ struct Writer<'a> {
     due: Option<Instant>,
     changed: bool,
     rows: u64,
+    /// How many items it has taken from its queue.
+    items: u64,
     barrier: u64,
     barrier_waits: bool,
     commits: mpsc::UnboundedSender<Commit>,
@@ -99,6 +108,7 @@ impl Writer<'_> {
                 }
                 item = queue.recv() => item,
             };
+            self.items += u64::from(item.is_some());
             match item {
                 Some(Item::Batch(queued)) => {
                     more_follows = queued.0.more_follows;
@@ -191,7 +201,7 @@ impl Writer<'_> {
         self.feed.counts.committing(self.index, checkpoint.clone(), self.rows);
         let durable = if self.changed { self.target.commit(&self.checkpoint).await? } else { Durable::now() };
         // The receiver ends early only with an error, which ends this writer too.
-        _ = self.commits.send(Commit { durable, checkpoint, barrier: self.barrier, _turn: turn });
+        _ = self.commits.send(Commit { durable, checkpoint, barrier: self.barrier, items: self.items, _turn: turn });
         (self.due, self.changed, self.rows, self.barrier_waits) = (None, false, 0, false);
         // The confirmation shares this task, and would otherwise wait until the queue ran dry.
         tokio::task::yield_now().await;
@@ -204,9 +214,13 @@ async fn confirm(
     state_file: Option<&StateFile>,
     name: &str,
     index: usize,
+    follows: bool,
     feed: &Feed,
 ) -> Result<()> {
     while let Some(commit) = pending.recv().await {
+        if follows && !others_reach(commit.items, feed).await {
+            break;
+        }
         commit.durable.await?;
         feed.context.save_rejected().await?;
         if let Some(state_file) = state_file {
@@ -217,6 +231,15 @@ async fn confirm(
         feed.barriers.send_if_modified(|barriers| {
             std::mem::replace(&mut barriers.passed[index], commit.barrier) != commit.barrier
         });
+        feed.progress.send_modify(|progress| progress[index].items = progress[index].items.max(commit.items));
     }
+    feed.progress.send_modify(|progress| progress[index].ended = true);
     Ok(())
+}
+
+/// Waits until the other targets hold this many items. False if one has stopped short, inside a transaction.
+async fn others_reach(items: u64, feed: &Feed) -> bool {
+    let mut progress = feed.progress.subscribe();
+    let settled = progress.wait_for(|all| all.iter().all(|other| other.items >= items || other.ended)).await;
+    settled.is_ok_and(|all| all.iter().all(|other| other.items >= items))
 }
