@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::Error;
+use crate::{Error, Result};
 
 /// What to do when a copy or a finite source finds rows in a table that the pipeline did not fill.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -21,6 +21,26 @@ pub enum ExistingRows {
 }
 
 impl ExistingRows {
+    /// Whether a table with other rows is emptied before it is filled.
+    pub fn empties_first(self, has_key: bool) -> Result<bool> {
+        match self {
+            Self::Refuse => Err(Self::refusal()),
+            Self::Upsert if !has_key => Err(Self::upsert_without_key()),
+            Self::Append | Self::Upsert => Ok(false),
+            Self::Replace => Ok(true),
+        }
+    }
+
+    /// Whether a table with other rows is emptied when a copy [starts over](crate::Change::starts_copy).
+    pub fn empties_again(self, has_key: bool) -> Result<bool> {
+        match self {
+            Self::Refuse => Err(Self::refusal()),
+            Self::Upsert if has_key => Ok(false),
+            Self::Append | Self::Upsert => Err(Self::append_starts_over()),
+            Self::Replace => Ok(true),
+        }
+    }
+
     /// The error for a table with rows, under [`Refuse`](Self::Refuse).
     pub fn refusal() -> Error {
         Error::fatal("the target's table already has rows")

@@ -2,6 +2,7 @@
 
 mod collapse;
 mod culprits;
+mod held;
 mod schema;
 mod vacancy;
 
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 pub use collapse::{Action, Cells, Net, collapse, keeps_key};
 pub use culprits::Culprits;
+pub use held::HeldBatches;
 pub use schema::{SchemaChanges, refusal, spelling, stale};
 pub use vacancy::Vacancies;
 

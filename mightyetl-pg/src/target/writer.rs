@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use mightyetl_core::apply::first_of_runs;
+use mightyetl_core::apply::{HeldBatches, first_of_runs};
 use mightyetl_core::value::ValueChanges;
 use mightyetl_core::{Batch, Change, Checkpoint, Context, Durable, Error, Op, Result, Table, TableName};
 use tokio_postgres::Client;
@@ -22,8 +22,6 @@ use crate::error::from_sql;
 
 /// The more changes are held, the more of them collapse, and the closer their keys are.
 const MOST_HELD: usize = 16 << 20;
-/// Inserts gain nothing from waiting.
-const MOST_INSERTS_HELD: usize = 1 << 20;
 
 /// The users' triggers and checks may count on the database's own search path. A prepared statement would keep the
 /// scan that it chose while its table was empty.
@@ -66,9 +64,7 @@ pub(super) struct Writer {
     turns: Option<Turns>,
     checks_pending: bool,
     /// Batches, each with the place from which its rows are yet to be applied. Their tables are open.
-    held: Vec<(Batch, usize)>,
-    held_bytes: usize,
-    holds_only_inserts: bool,
+    held: HeldBatches,
     /// Whether it has rejected a change since the pipeline gave it the oldest one that it has yet to apply.
     follows_reject: bool,
 }
@@ -115,9 +111,7 @@ impl Writer {
             work: None,
             turns: pipeline.shard().map(|_| Turns::new(pipeline.name())),
             checks_pending: false,
-            held: Vec::new(),
-            held_bytes: 0,
-            holds_only_inserts: true,
+            held: HeldBatches::default(),
             follows_reject: false,
         };
         Ok((writer, held))
@@ -157,15 +151,11 @@ impl Writer {
                 self.change_tables(run).await?;
                 start = end;
             }
-            self.holds_only_inserts &= !matches!(op, Op::Update | Op::Delete);
+            self.held.expect(op);
             next = end;
         }
-        self.held_bytes += batch.size();
-        if self.held_bytes >= if self.holds_only_inserts { MOST_INSERTS_HELD } else { self.pipeline.part_of(MOST_HELD) }
-        {
+        if !self.held.hold(batch, start, self.pipeline.part_of(MOST_HELD)) {
             self.flush(&changes[start..]).await?;
-        } else if start < changes.len() {
-            self.held.push((batch.clone(), start));
         }
         Ok(())
     }
@@ -195,9 +185,7 @@ impl Writer {
     /// Queues the rows that are held, and then those among `more`.
     pub(super) async fn flush(&mut self, more: &[Change<'_>]) -> Result<()> {
         let held = std::mem::take(&mut self.held);
-        (self.held_bytes, self.holds_only_inserts) = (0, true);
-        let rows = held.iter().flat_map(|(batch, start)| batch.iter().skip(*start)).chain(more.iter().copied());
-        let rows: Vec<_> = rows.filter(|change| change.op().is_row()).collect();
+        let rows = held.rows(more);
         if rows.is_empty() {
             return Ok(());
         }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use mightyetl_core::apply::{Culprits, first_of_runs};
+use mightyetl_core::apply::{Culprits, HeldBatches, first_of_runs};
 use mightyetl_core::value::ValueChanges;
 use mightyetl_core::{
     Batch, Change, Checkpoint, Context, Durable, Error, ErrorKind, ExistingRows, Lane, Op, Result, Table, TableName,
@@ -24,8 +24,6 @@ use crate::mysql::error::Doing;
 
 /// The more changes are held, the more of them collapse, and the closer their keys are.
 const MOST_HELD: usize = 8 << 20;
-/// Inserts gain only fewer round trips from waiting.
-const MOST_INSERTS_HELD: usize = 1 << 20;
 /// A table with more rows is emptied for a copy by TRUNCATE, which is quick but shows at once.
 const MOST_TO_DELETE: u32 = 50_000;
 
@@ -53,9 +51,7 @@ pub(super) struct Writer {
     /// The checkpoint of all that was written, unless that ends inside a source transaction.
     reached: Option<Checkpoint>,
     /// Batches, each with the place from which its rows are yet to be applied. Their tables are open.
-    held: Vec<(Batch, usize)>,
-    held_bytes: usize,
-    holds_only_inserts: bool,
+    held: HeldBatches,
     /// Whether it has rejected a change since the pipeline gave it the oldest one that it has yet to apply.
     follows_reject: bool,
 }
@@ -99,9 +95,7 @@ impl Writer {
             tables,
             open: HashMap::new(),
             reached: None,
-            held: Vec::new(),
-            held_bytes: 0,
-            holds_only_inserts: true,
+            held: HeldBatches::default(),
             follows_reject: false,
         };
         writer.end_turn().await?;
@@ -192,15 +186,11 @@ impl Writer {
                     self.tables.check_fresh(table)?;
                 }
             }
-            self.holds_only_inserts &= !matches!(op, Op::Update | Op::Delete);
+            self.held.expect(op);
             next = end;
         }
-        self.held_bytes += batch.size();
-        if self.held_bytes >= if self.holds_only_inserts { MOST_INSERTS_HELD } else { self.pipeline.part_of(MOST_HELD) }
-        {
+        if !self.held.hold(batch, start, self.pipeline.part_of(MOST_HELD)) {
             self.flush(&changes[start..]).await?;
-        } else if start < changes.len() {
-            self.held.push((batch.clone(), start));
         }
         Ok(())
     }
@@ -260,9 +250,7 @@ impl Writer {
     /// Writes the rows that are held, and then those among `more`.
     async fn flush(&mut self, more: &[Change<'_>]) -> Result<()> {
         let held = std::mem::take(&mut self.held);
-        (self.held_bytes, self.holds_only_inserts) = (0, true);
-        let rows = held.iter().flat_map(|(batch, start)| batch.iter().skip(*start)).chain(more.iter().copied());
-        let rows: Vec<_> = rows.filter(|change| change.op().is_row()).collect();
+        let rows = held.rows(more);
         if rows.is_empty() {
             return Ok(());
         }
