@@ -206,6 +206,23 @@ impl Pipeline {
         problems
     }
 
+    /// Has each target that [can](Target::trial) write scratch data, read it back and remove it, and says in a line
+    /// each what that showed. The source is not asked, and the pipeline's own tables and position stay as they are.
+    pub async fn trial(&self) -> Result<Vec<String>> {
+        self.validate()?;
+        let mut shown = Vec::new();
+        for outlet in &self.outlets {
+            let tried = outlet.target.trial(&self.context).await;
+            let tried = tried.map_err(|error| error.context(format!("in the trial of {}", outlet.name)))?;
+            shown.extend(tried.map(|line| format!("{}: {line}", outlet.name)));
+        }
+        match shown.is_empty() {
+            true => Err(Error::config("none of the pipeline's targets has a trial")
+                .with_remedy("leave out `--trial`, which is for snowflake, databricks and qlik")),
+            false => Ok(shown),
+        }
+    }
+
     /// Measures the log that the source keeps for this pipeline, wherever it runs and whether or not it does.
     pub async fn log_status(&self) -> Result<Option<LogStatus>> {
         // A target that does not answer is the very reason to ask how much log there is.

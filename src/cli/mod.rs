@@ -62,7 +62,13 @@ enum Command {
         preview: Option<NonZeroUsize>,
     },
     /// List every problem with the file and the servers, and change nothing
-    Check(Descriptor),
+    Check {
+        #[command(flatten)]
+        descriptor: Descriptor,
+        /// Instead, have each hosted warehouse write scratch data, read it back and remove it
+        #[arg(long)]
+        trial: bool,
+    },
     /// Show the phase, progress, lag and retained log, or a staged job's entities by their status
     Status {
         #[command(flatten)]
@@ -129,7 +135,7 @@ impl Command {
     fn file(&self) -> &Path {
         match self {
             Self::Run { descriptor, .. }
-            | Self::Check(descriptor)
+            | Self::Check { descriptor, .. }
             | Self::Status { descriptor, .. }
             | Self::Copy { descriptor, .. }
             | Self::Verify { descriptor, .. }
@@ -167,7 +173,8 @@ impl Command {
                 };
                 return retried.map_err(|error| vec![error]);
             }
-            Self::Check(_) => match registry().check(self.file()).await {
+            Self::Check { trial: true, .. } => load()?.trial().await.and_then(|shown| print(shown.join("\n"))),
+            Self::Check { .. } => match registry().check(self.file()).await {
                 problems if problems.is_empty() => print(format_args!("{}: no problems", self.file().display())),
                 problems => return Err(problems),
             },
