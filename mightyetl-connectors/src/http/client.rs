@@ -7,11 +7,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use mightyetl_core::{Error, ErrorKind, Result};
-use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, LOCATION};
+use reqwest::header::{
+    ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, IntoHeaderName, LOCATION,
+};
 use reqwest::{Method, StatusCode, Url, redirect};
+use serde::de::DeserializeOwned;
 
 use super::pace::{Pace, retry_after};
-use super::{Auth, ClientOptions};
+use super::tokens::Bearer;
+use super::{Auth, ClientOptions, Tokens};
 
 pub(super) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 const MOST_REDIRECTS: usize = 10;
@@ -31,12 +35,29 @@ pub struct Request {
     pub headers: HeaderMap,
     /// Its body.
     pub body: Option<Bytes>,
+    /// How long it may take, in place of the client's timeout.
+    pub timeout: Option<Duration>,
 }
 
 impl Request {
     /// A request without headers or a body.
     pub fn new(method: impl Into<Method>, url: Url) -> Self {
-        Self { method: method.into(), url, headers: HeaderMap::new(), body: None }
+        Self { method: method.into(), url, headers: HeaderMap::new(), body: None, timeout: None }
+    }
+
+    /// A request with a body of JSON.
+    pub fn json(method: impl Into<Method>, url: Url, body: &serde_json::Value) -> Self {
+        Self { body: Some(body.to_string().into()), ..Self::new(method, url) }
+    }
+
+    /// Sets a header.
+    ///
+    /// # Panics
+    /// If the name or the value has a character that HTTP does not allow there.
+    #[must_use]
+    pub fn header(mut self, name: impl IntoHeaderName, value: &'static str) -> Self {
+        self.headers.insert(name, HeaderValue::from_static(value));
+        self
     }
 }
 
@@ -66,7 +87,15 @@ impl Response {
         Error::new(kind, self.describe()).with_remedy(remedy)
     }
 
-    fn describe(&self) -> String {
+    /// Reads the body as JSON. The error does not quote it.
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_slice(&self.body).map_err(|error| {
+            Error::fatal(format!("{}, but not with the JSON expected, near byte {}", self.describe(), error.column()))
+                .with_remedy("check that the address is the service's, and that no proxy answers in its place")
+        })
+    }
+
+    pub(super) fn describe(&self) -> String {
         format!("{} answered {}", server(&self.url), self.status)
     }
 }
@@ -78,6 +107,7 @@ pub struct Client {
     http: reqwest::Client,
     home: Url,
     authorization: Option<HeaderValue>,
+    bearer: Option<Bearer>,
     options: ClientOptions,
     pace: Pace,
     /// Until the server has been heard from, silence more likely means a wrong address than an outage.
@@ -93,28 +123,57 @@ impl Client {
         let builder = reqwest::Client::builder()
             .tls_backend_preconfigured(crate::tls::config(options.ca_file.as_ref(), "client.ca_file")?)
             .user_agent(concat!("mightyetl/", env!("CARGO_PKG_VERSION")))
-            .redirect(redirect::Policy::none())
-            .timeout(options.timeout);
+            .redirect(redirect::Policy::none());
         let builder = if is_loopback(home) { builder.no_proxy() } else { builder };
         Ok(Self {
             http: builder.build().map_err(|error| Error::fatal(format!("cannot set up HTTP: {}", cause(error))))?,
             home: home.clone(),
             authorization: auth.map(Auth::header).transpose()?,
+            bearer: None,
             pace: Pace::new(options.rate_limit)?,
             options: options.clone(),
             answered: AtomicBool::new(false),
         })
     }
 
+    /// The address of a hosted service, from the value of a config's `key`: a host's name, or a URL.
+    ///
+    /// Credentials go there, so it must have TLS unless it is on this machine.
+    pub fn at(host_or_url: &str, key: &str) -> Result<Url> {
+        let text = host_or_url.trim();
+        let url = if text.contains("://") { Url::parse(text) } else { Url::parse(&format!("https://{text}")) };
+        let problem = match url {
+            Ok(url) if !url.username().is_empty() || url.password().is_some() => "has a user or a password in it",
+            Ok(url) if url.scheme() == "https" || (url.scheme() == "http" && is_loopback(&url)) => {
+                return Ok(url.join("/").unwrap_or(url));
+            }
+            Ok(_) => "would have credentials sent without TLS",
+            Err(_) => "is not a host's name or a URL",
+        };
+        Err(Error::config(format!("`{key}` {problem}")).with_remedy("give the host's name, alone or after https://"))
+    }
+
+    /// Signs in with bearer tokens, each renewed before it expires, and after a 401.
+    #[must_use]
+    pub fn with_tokens(self, tokens: impl Tokens) -> Self {
+        Self { bearer: Some(Bearer::new(tokens)), ..self }
+    }
+
     /// Sends a request, follows redirects, and repeats it after a lost connection, a timeout, a 408, a 429 or a 5xx.
     ///
     /// The error is transient once the retries are used up, and the record's if the response is too large.
     pub async fn send(&self, request: &Request) -> Result<Response> {
+        self.send_until(request, |_| false).await
+    }
+
+    /// Like [`send`](Self::send), but it returns any response that `is_final`, whatever its status.
+    pub async fn send_until(&self, request: &Request, is_final: impl Fn(&Response) -> bool) -> Result<Response> {
         let (mut backoff, mut retries) = (FIRST_BACKOFF, 0);
         loop {
             // A repeated key gets a 409 while the server still works on the request that timed out.
             let may_be_busy = retries > 0 && request.headers.contains_key(IDEMPOTENCY_KEY);
             let error = match self.send_once(request).await {
+                Ok(response) if is_final(&response) => return Ok(response),
                 Ok(response) => match response.status.as_u16() {
                     408 | 425 | 429 | 500 | 502..=504 | 506.. => self.heed(&response)?,
                     409 if may_be_busy => self.heed(&response)?,
@@ -135,12 +194,23 @@ impl Client {
         }
     }
 
-    /// Sends a request and follows redirects, but does not repeat it.
+    /// Sends a request and follows redirects, but does not repeat it, except with a new token after a 401.
     pub async fn send_once(&self, request: &Request) -> Result<Response> {
+        let Some(bearer) = &self.bearer else { return self.follow(request, self.authorization.as_ref()).await };
+        let token = bearer.header(None).await?;
+        match self.follow(request, Some(&token)).await? {
+            refused if refused.status == StatusCode::UNAUTHORIZED => {
+                self.follow(request, Some(&bearer.header(Some(&token)).await?)).await
+            }
+            response => Ok(response),
+        }
+    }
+
+    async fn follow(&self, request: &Request, authorization: Option<&HeaderValue>) -> Result<Response> {
         let (mut url, mut at_home) = (request.url.clone(), true);
         for _ in 0..=MOST_REDIRECTS {
             at_home &= url.origin() == self.home.origin();
-            let response = self.exchange(request, url, at_home).await?;
+            let response = self.exchange(request, authorization, url, at_home).await?;
             let follows = match response.status.as_u16() {
                 307 | 308 => true,
                 // These turn any other method into a GET, whose success would say nothing of what was sent.
@@ -157,7 +227,13 @@ impl Client {
             .with_remedy("check `url` and `auth`"))
     }
 
-    async fn exchange(&self, request: &Request, mut url: Url, at_home: bool) -> Result<Response> {
+    async fn exchange(
+        &self,
+        request: &Request,
+        authorization: Option<&HeaderValue>,
+        mut url: Url,
+        at_home: bool,
+    ) -> Result<Response> {
         let secure_enough = url.scheme() == "https" || (url.scheme() == "http" && self.home.scheme() == "http");
         if !secure_enough || (!at_home && request.body.is_some()) {
             let what = if secure_enough { "a request's body" } else { "a request, without TLS," };
@@ -166,11 +242,12 @@ impl Client {
         }
         _ = (url.set_username(""), url.set_password(None));
         let mut headers = if at_home { request.headers.clone() } else { HeaderMap::new() };
-        if let Some(authorization) = self.authorization.as_ref().filter(|_| at_home) {
+        if let Some(authorization) = authorization.filter(|_| at_home) {
             headers.insert(AUTHORIZATION, authorization.clone());
         }
         let json = HeaderValue::from_static("application/json");
-        let mut outgoing = self.http.request(request.method.clone(), url.clone());
+        let timeout = request.timeout.unwrap_or(self.options.timeout);
+        let mut outgoing = self.http.request(request.method.clone(), url.clone()).timeout(timeout);
         if let Some(body) = &request.body {
             headers.entry(CONTENT_TYPE).or_insert(json.clone());
             outgoing = outgoing.body(body.clone());
@@ -178,7 +255,7 @@ impl Client {
         headers.entry(ACCEPT).or_insert(json);
 
         self.pace.turn().await;
-        let failed = |error| self.failure(&url, error);
+        let failed = |error| failure(&url, timeout, error);
         let mut incoming = outgoing.headers(headers).send().await.map_err(failed)?;
         self.answered.store(true, Ordering::Relaxed);
         let (limit, mut body) = (self.options.max_response_bytes, Vec::new());
@@ -202,18 +279,18 @@ impl Client {
         self.pace.pause(pause);
         Ok(Error::transient(cause))
     }
+}
 
-    fn failure(&self, url: &Url, error: reqwest::Error) -> Error {
-        let server = server(url);
-        if error.is_builder() {
-            Error::record(format!("cannot make the request to {server}: {}", cause(error)))
-        } else if error.is_timeout() {
-            Error::transient(format!("{server} did not answer within {:?}", self.options.timeout))
-                .with_remedy("check `url`, or raise `client.timeout`")
-        } else {
-            Error::transient(format!("the request to {server} failed: {}", cause(error)))
-                .with_remedy("check `url` and that the server runs; for a private authority, set `client.ca_file`")
-        }
+fn failure(url: &Url, timeout: Duration, error: reqwest::Error) -> Error {
+    let server = server(url);
+    if error.is_builder() {
+        Error::record(format!("cannot make the request to {server}: {}", cause(error)))
+    } else if error.is_timeout() {
+        Error::transient(format!("{server} did not answer within {timeout:?}"))
+            .with_remedy("check `url`, or raise `client.timeout`")
+    } else {
+        Error::transient(format!("the request to {server} failed: {}", cause(error)))
+            .with_remedy("check `url` and that the server runs; for a private authority, set `client.ca_file`")
     }
 }
 

@@ -9,12 +9,14 @@ mod request;
 mod source;
 mod step;
 mod target;
+mod tokens;
 
 pub use self::client::{Client, Request, Response};
 pub use self::options::{Auth, ClientOptions, Method};
 pub use self::pages::Pagination;
 pub use self::source::HttpSource;
 pub use self::target::{BodyFormat, HttpTarget};
+pub use self::tokens::{OAuth, Token, Tokens};
 pub use reqwest::{StatusCode, Url, header};
 
 /// The first `bytes` of a SHA-256, in hex.
