@@ -1,0 +1,20 @@
+//! What the warehouse targets and Parquet files share.
+
+// Each target uses a part of it.
+#![cfg_attr(
+    not(all(feature = "delta", feature = "databricks", feature = "snowflake", feature = "qlik")),
+    allow(dead_code, unused_imports)
+)]
+
+mod held;
+pub(crate) mod history;
+pub(crate) mod keys;
+mod net;
+mod shape;
+mod spacing;
+
+pub use self::held::Mode;
+pub(crate) use self::held::{Held, Run};
+pub(crate) use self::net::{Fate, Kind, net};
+pub(crate) use self::shape::{Alteration, Shape};
+pub(crate) use self::spacing::Spacing;
