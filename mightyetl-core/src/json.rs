@@ -81,6 +81,13 @@ impl Row<'_> {
     }
 }
 
+impl Type {
+    /// Appends one value of this type as [`Row::write_json`] has it.
+    pub fn write_json(&self, text: &str, out: &mut Vec<u8>) {
+        write_value(self, text, out);
+    }
+}
+
 /// A text that does not fit its type, as a step may leave it, becomes a string.
 fn write_value(ty: &Type, text: &str, out: &mut Vec<u8>) {
     use Type::{Decimal, Float32, Float64, Int16, Int32, Int64, Money};

@@ -1,9 +1,16 @@
 //! Decimals of any size.
 
+use std::fmt::Write;
+use std::iter::repeat_n;
+
 use super::{Extended, Invalid};
 
 /// What Postgres allows before and after the point. Converting to binary takes the square of the length.
 const MOST_DIGITS: usize = 131_072 + 16_383;
+/// What Postgres allows before the point.
+const MOST_PLACES: u32 = 131_072;
+/// Holds every digit that Postgres allows. Converting takes the square of the length.
+const MOST_BYTES: usize = 61_240;
 const INVALID: Invalid = Invalid("decimal");
 
 /// A finite decimal, with its digits as they were written.
@@ -91,6 +98,56 @@ fn limbs(digits: impl Iterator<Item = u8>) -> Vec<u64> {
         limbs.extend((carry > 0).then_some(carry));
     }
     limbs
+}
+
+/// Appends a big-endian two's complement, divided by 10 to the power of `scale`. It uses `bytes` up.
+pub fn write_unscaled(bytes: &mut [u8], scale: i32, out: &mut String) -> Result<(), Invalid> {
+    (1..=MOST_BYTES).contains(&bytes.len()).then_some(()).ok_or(INVALID)?;
+    if bytes[0] >= 0x80 {
+        out.push('-');
+        let mut carry = true;
+        for byte in bytes.iter_mut().rev() {
+            (*byte, carry) = (!*byte).overflowing_add(carry.into());
+        }
+    }
+    let (start, number) = (out.len(), |bytes: &[u8]| bytes.iter().fold(0, |sum, &byte| sum << 8 | u128::from(byte)));
+    if bytes.len() <= 16 {
+        out.push_str(itoa::Buffer::new().format(number(bytes)));
+    } else {
+        const BASE: u128 = 10u128.pow(19);
+        let mut groups = Vec::<u64>::new();
+        for limb in bytes.rchunks(8).rev() {
+            let mut carry = number(limb);
+            for group in &mut groups {
+                let sum = (u128::from(*group) << 64) + carry;
+                (*group, carry) = ((sum % BASE) as u64, sum / BASE);
+            }
+            while carry > 0 {
+                groups.push((carry % BASE) as u64);
+                carry /= BASE;
+            }
+        }
+        _ = write!(out, "{}", groups.pop().unwrap_or_default());
+        groups.iter().rev().for_each(|group| _ = write!(out, "{group:019}"));
+    }
+    place_point(start, scale, out)
+}
+
+/// Divides the digits from `start` on by 10 to the power of `scale`.
+pub fn place_point(start: usize, scale: i32, out: &mut String) -> Result<(), Invalid> {
+    (scale.unsigned_abs() <= MOST_PLACES).then_some(()).ok_or(INVALID)?;
+    let places = scale.unsigned_abs() as usize;
+    if scale > 0 {
+        let zeros = (places + 1).saturating_sub(out.len() - start);
+        match "00000000000000000000".get(..zeros) {
+            Some(zeros) => out.insert_str(start, zeros),
+            None => out.insert_str(start, &"0".repeat(zeros)),
+        }
+        out.insert(out.len() - places, '.');
+    } else if &out[start..] != "0" {
+        out.extend(repeat_n('0', places));
+    }
+    Ok(())
 }
 
 #[cfg(test)]

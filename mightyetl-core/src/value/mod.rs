@@ -1,4 +1,4 @@
-//! Parsers of the canonical text of a cell, as each [`Type`](crate::Type) describes it.
+//! Parsers and writers of the canonical text of a cell, as each [`Type`](crate::Type) describes it.
 //!
 //! They cover each type's whole range, round nothing, and borrow from the text wherever they can.
 //!
@@ -16,13 +16,15 @@ mod decimal;
 mod dn;
 mod float;
 mod time;
+mod write_time;
 
 pub use array::{Token, Tokens, array, elements, hstore, write_element};
 pub use changes::{ValueChange, ValueChanges, Verb};
-pub use decimal::{Decimal, decimal};
+pub use decimal::{Decimal, decimal, place_point, write_unscaled};
 pub use dn::Dn;
 pub use float::{Digits, write_float32, write_float64};
 pub use time::{Interval, TimeTz, Timestamp, civil, date, interval, time, time_tz, timestamp};
+pub use write_time::{write_date, write_interval, write_time, write_timestamp};
 
 /// A text that is not what its type calls for. It names the type, and never holds the text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -2,9 +2,10 @@
 
 use std::io::Write;
 
+use mightyetl_core::value::write_unscaled;
+
 use super::binary::{Flaw, Input};
 use super::view::View;
-use crate::decode::decimal;
 use crate::format::json::Json;
 use crate::format::time;
 
@@ -219,7 +220,7 @@ fn bytes<'a>(input: &mut Input<'a>, size: Option<usize>) -> Result<&'a [u8], Fla
 /// Appends a decimal with all its digits.
 fn number(unscaled: &[u8], scale: i32, out: &mut Vec<u8>) -> Result<(), Flaw> {
     let mut digits = String::new();
-    decimal::unscaled(&mut unscaled.to_vec(), scale, &mut digits).map_err(|_| "a decimal is empty or too long")?;
+    write_unscaled(&mut unscaled.to_vec(), scale, &mut digits).map_err(|_| "a decimal is empty or too long")?;
     out.raw(&digits);
     Ok(())
 }

@@ -5,8 +5,8 @@ use std::fmt::Write;
 use mightyetl_core::value;
 use mightyetl_core::{Result, Type};
 
+use super::json;
 use super::logical::{self, Wire, base64, misfit};
-use super::{decimal, json};
 
 pub(super) fn array(
     element: &Type,
@@ -73,7 +73,7 @@ pub(super) fn write(ty: &Type, json: &str, out: &mut String, bytes: &mut Vec<u8>
     match (ty, name) {
         (Type::Decimal(_) | Type::Money { .. }, _) => {
             let scale = part("scale")?.parse().map_err(|_| misfit())?;
-            decimal::unscaled(base64(&binary("value")?, bytes)?, scale, out)?;
+            value::write_unscaled(base64(&binary("value")?, bytes)?, scale, out)?;
         }
         // MySQL keeps a shape as its SRID and its well-known binary form.
         (Type::Bytes, _) => {

@@ -173,7 +173,7 @@ pub(super) fn write(ty: &Type, wire: Wire, json: &str, out: &mut String, bytes: 
 fn string(ty: &Type, wire: Wire, text: &str, out: &mut String, bytes: &mut Vec<u8>) -> Result<()> {
     match *ty {
         Type::Decimal(_) | Type::Money { .. } => match binary_scale(wire, text)? {
-            Some(scale) => decimal::unscaled(base64(text, bytes)?, scale, out)?,
+            Some(scale) => value::write_unscaled(base64(text, bytes)?, scale, out)?,
             None => decimal::digits(text, out)?,
         },
         Type::Bytes => value::write_bytes(base64(text, bytes)?, out),
@@ -244,7 +244,7 @@ fn counted(ty: &Type, count: i128, unit: i64, out: &mut String) -> Result<()> {
         (Type::Timestamp { .. } | Type::TimestampTz { .. } | Type::Interval, Some(name)) => out.push_str(name),
         (Type::Timestamp { .. }, _) => time::timestamp(time::micros(count, unit)?, "", out)?,
         (Type::TimestampTz { .. }, _) => time::timestamp(time::micros(count, unit)?, "+00", out)?,
-        (Type::Interval, _) => time::duration(time::micros(count, unit)?, out),
+        (Type::Interval, _) => value::write_time(time::micros(count, unit)?, out),
         _ => return Err(misfit()),
     }
     Ok(())

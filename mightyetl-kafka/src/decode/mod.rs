@@ -6,7 +6,7 @@
 mod changes;
 mod composite;
 mod connect;
-pub(crate) mod decimal;
+mod decimal;
 mod definitions;
 mod event;
 mod json;

@@ -264,7 +264,7 @@ proptest! {
         let Ok(Some(value::Extended::Finite(number))) = value::decimal(&text) else { unreachable!() };
         let (mut bytes, mut read) = (Vec::new(), String::new());
         number.unscaled(number.scale(), &mut bytes).unwrap();
-        decimal::unscaled(&mut bytes, number.scale(), &mut read).unwrap();
+        value::write_unscaled(&mut bytes, number.scale(), &mut read).unwrap();
         prop_assert_eq!(read, text);
     }
 

@@ -24,8 +24,7 @@ pub(super) fn micros(count: i128, unit: i64) -> Result<i128, Invalid> {
 
 pub(super) fn date(days: i128, out: &mut String) {
     if DAYS.contains(&days) {
-        let era = calendar(days as i32, out);
-        out.push_str(era);
+        value::write_date(days as i32, out);
     } else {
         out.push_str(if days < 0 { "-infinity" } else { "infinity" });
     }
@@ -33,7 +32,7 @@ pub(super) fn date(days: i128, out: &mut String) {
 
 pub(super) fn time(micros: i128, out: &mut String) -> Result<(), Invalid> {
     let micros = u64::try_from(micros).ok().filter(|&micros| micros <= MICROS_IN_DAY as u64);
-    micros.map(|micros| clock(micros.into(), out)).ok_or(Invalid("time"))
+    micros.map(|micros| value::write_time(micros.into(), out)).ok_or(Invalid("time"))
 }
 
 /// The infinity that a count stands for, in a timestamp or an interval.
@@ -48,7 +47,11 @@ pub(super) fn infinity(count: i128) -> Option<&'static str> {
 pub(super) fn timestamp(micros: i128, zone: &str, out: &mut String) -> Result<(), Invalid> {
     let days = micros.div_euclid(MICROS_IN_DAY.into());
     DAYS.contains(&days).then_some(()).ok_or(Invalid("timestamp"))?;
-    moment(Timestamp { days: days as i32, micros: (micros - days * i128::from(MICROS_IN_DAY)) as i64 }, zone, out);
+    value::write_timestamp(
+        Timestamp { days: days as i32, micros: (micros - days * i128::from(MICROS_IN_DAY)) as i64 },
+        zone,
+        out,
+    );
     Ok(())
 }
 
@@ -70,7 +73,7 @@ pub(super) fn iso_timestamp(text: &str, zone: &str, out: &mut String) -> Result<
     }
     let Extended::Finite(at) = value::timestamp(&out[start..])? else { return Err(Invalid("timestamp")) };
     out.truncate(start);
-    moment(at, zone, out);
+    value::write_timestamp(at, zone, out);
     Ok(())
 }
 
@@ -139,69 +142,6 @@ pub(super) fn iso_interval(text: &str, out: &mut String) -> Result<(), Invalid> 
         let [months, days, micros] = sums;
         Some(Interval { months: months.try_into().ok()?, days: days.try_into().ok()?, micros: micros.try_into().ok()? })
     };
-    let Interval { months, days, micros } = read().ok_or(Invalid("interval"))?;
-    let (start, mut follows_minus) = (out.len(), false);
-    for (count, unit) in [(months / 12, "year"), (months % 12, "mon"), (days, "day")] {
-        if count != 0 {
-            let (plus, plural) = (if follows_minus && count > 0 { "+" } else { "" }, if count == 1 { "" } else { "s" });
-            _ = write!(out, "{plus}{count} {unit}{plural} ");
-            follows_minus = count < 0;
-        }
-    }
-    if micros == 0 && out.len() > start {
-        out.pop();
-    } else {
-        out.extend((follows_minus && micros > 0).then_some('+'));
-        duration(micros.into(), out);
-    }
+    value::write_interval(read().ok_or(Invalid("interval"))?, out);
     Ok(())
-}
-
-/// Appends hours, since a count does not say how many of them were days or months.
-pub(super) fn duration(micros: i128, out: &mut String) {
-    out.extend((micros < 0).then_some('-'));
-    clock(micros.unsigned_abs(), out);
-}
-
-fn moment(at: Timestamp, zone: &str, out: &mut String) {
-    let era = calendar(at.days, out);
-    out.push(' ');
-    clock(at.micros as u128, out);
-    out.push_str(zone);
-    out.push_str(era);
-}
-
-/// Appends a date, and returns its era.
-fn calendar(days: i32, out: &mut String) -> &'static str {
-    let (year, month, day) = value::civil(days);
-    let (year, era) = if year > 0 { (year, "") } else { (1 - year, " BC") };
-    padded(year, 4, out);
-    for part in [month, day] {
-        out.push('-');
-        padded(part, 2, out);
-    }
-    era
-}
-
-fn clock(micros: u128, out: &mut String) {
-    const HOUR: u128 = 3_600_000_000;
-    let (hours, rest) = (micros / HOUR, (micros % HOUR) as u32);
-    padded(hours, 2, out);
-    for part in [rest / 60_000_000, rest / 1_000_000 % 60] {
-        out.push(':');
-        padded(part, 2, out);
-    }
-    if !rest.is_multiple_of(1_000_000) {
-        out.push('.');
-        padded(rest % 1_000_000, 6, out);
-        out.truncate(out.trim_end_matches('0').len());
-    }
-}
-
-#[inline]
-fn padded(number: impl itoa::Integer, width: usize, out: &mut String) {
-    let mut buffer = itoa::Buffer::new();
-    let digits = buffer.format(number);
-    out.push_str(&"000000"[..width.saturating_sub(digits.len())]);
-    out.push_str(digits);
 }
