@@ -26,7 +26,7 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + '
 }
 
 /// The error for a file that cannot be read or written. A full disk may pass.
-fn failed(verb: &str, file: impl Display, error: &io::Error) -> Error {
+pub(crate) fn failed(verb: &str, file: impl Display, error: &io::Error) -> Error {
     let cause = format!("cannot {verb} {file}: {error}");
     match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Error::transient(cause),

@@ -6,12 +6,19 @@
     allow(dead_code, unused_imports)
 )]
 
+#[cfg(feature = "parquet")]
+pub(crate) mod arrow;
+#[cfg(feature = "parquet")]
+pub(crate) mod arrow_text;
 mod held;
 pub(crate) mod history;
 pub(crate) mod keys;
 mod net;
+#[cfg(feature = "parquet")]
+pub(crate) mod parquet;
 mod shape;
 mod spacing;
+pub(crate) mod types;
 
 pub use self::held::Mode;
 pub(crate) use self::held::{Held, Run};
