@@ -18,3 +18,5 @@ pub mod sql;
 pub mod sqlite;
 #[cfg(any(feature = "http", feature = "ldap"))]
 mod tls;
+#[cfg(any(feature = "parquet", feature = "qlik", feature = "snowflake"))]
+mod warehouse;
