@@ -32,7 +32,7 @@ const ENVIRONMENT: &str = "Environment:
 #[derive(Parser)]
 #[command(name = "scripts/bench", bin_name = "scripts/bench", after_help = ENVIRONMENT)]
 struct Options {
-    /// The cases to run [default: all but map, memory and legacy]
+    /// The cases to run [default: all but map, memory, legacy and delta-batch]
     cases: Vec<Case>,
     /// Prints one JSON object a line instead of a table
     #[arg(long)]
@@ -43,7 +43,8 @@ struct Options {
     /// Runs this workload instead of the case's usual ones; may be repeated
     #[arg(long = "workload", value_name = "NAME")]
     workloads: Vec<String>,
-    /// Gives migrate, migrate-php, binlog, ldif and legacy this many rows, a multiple of 1,000, and a JVM one warm-up
+    /// Gives migrate, migrate-php, binlog, ldif, legacy and the delta cases this many rows, a multiple of 1,000, and a
+    /// JVM one warm-up
     #[arg(long, value_parser = thousands)]
     rows: Option<u64>,
     /// Leaves the peers out
@@ -84,6 +85,10 @@ enum Case {
     Binlog,
     /// 73 million rows from MariaDB through steps into Postgres, killed once, resumed and verified, without a peer
     Legacy,
+    /// Existing rows into Delta tables, against dlt
+    Delta,
+    /// What 1,000 changes cost a Delta mirror of 10 million rows, against one of a million
+    DeltaBatch,
     /// A CSV file through three steps into Postgres, against psql's \copy
     Csv,
     /// Users from an LDIF file into OpenLDAP, against ldapadd
@@ -111,6 +116,8 @@ impl Case {
             Self::MigratePhp => cases::migrate::PHP_WORKLOADS,
             Self::Binlog => cases::binlog::WORKLOADS,
             Self::Legacy => cases::legacy::WORKLOADS,
+            Self::Delta => cases::delta::WORKLOADS,
+            Self::DeltaBatch => cases::delta::BATCH_WORKLOADS,
             Self::Csv => cases::csv::WORKLOADS,
             Self::Ldif => cases::ldif::WORKLOADS,
             Self::Steps => cases::steps::WORKLOADS,
@@ -207,6 +214,7 @@ fn main() {
             Case::MigratePhp,
             Case::Binlog,
             Case::Batch,
+            Case::Delta,
             Case::Csv,
             Case::Ldif,
             Case::Steps,
@@ -236,6 +244,7 @@ fn main() {
     cases::binlog::run(&bench);
     cases::legacy::run(&bench);
     cases::batch::run(&bench);
+    cases::delta::run(&bench);
     cases::csv::run(&bench);
     cases::ldif::run(&bench);
     cases::steps::run(&bench);

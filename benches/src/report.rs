@@ -74,6 +74,8 @@ impl Line {
             "legacy run" | "legacy verify" => ("s", 1),
             "steps" => ("ns/row", 0),
             "map memory" => ("bytes/row", 0),
+            case if case.starts_with("delta-batch") => ("ms", 0),
+            case if case.starts_with("delta-written") => ("KiB", 0),
             _ => ("rows/s", 0),
         };
         [

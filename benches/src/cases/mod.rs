@@ -5,6 +5,7 @@ pub mod batch;
 pub mod binlog;
 pub mod consume;
 pub mod csv;
+pub mod delta;
 pub mod latency;
 pub mod ldif;
 pub mod legacy;

@@ -1,6 +1,7 @@
 //! The programs that are measured, and one timed and checked run of any of them.
 
 pub mod debezium;
+pub mod dlt;
 pub mod ours;
 pub mod pgloader;
 pub mod postgres;
@@ -16,6 +17,7 @@ use crate::source::Source;
 pub enum Contender {
     Ours,
     OursAtLeastOnce,
+    OursAtATenth,
     Debezium,
     DebeziumExactlyOnce,
     Recvlogical,
@@ -28,6 +30,7 @@ pub enum Contender {
     Ldapadd,
     Pgloader,
     SpringBatch,
+    Dlt,
 }
 
 impl Contender {
@@ -35,6 +38,7 @@ impl Contender {
         match self {
             Self::Ours => "mightyetl",
             Self::OursAtLeastOnce => "mightyetl, at least once",
+            Self::OursAtATenth => "mightyetl, a tenth of the rows",
             Self::Debezium => "debezium",
             Self::DebeziumExactlyOnce => "debezium, exactly once",
             Self::Recvlogical => "pg_recvlogical",
@@ -47,11 +51,12 @@ impl Contender {
             Self::Ldapadd => "ldapadd",
             Self::Pgloader => "pgloader",
             Self::SpringBatch => "spring batch",
+            Self::Dlt => "dlt",
         }
     }
 
     pub fn is_ours(self) -> bool {
-        matches!(self, Self::Ours | Self::OursAtLeastOnce)
+        matches!(self, Self::Ours | Self::OursAtLeastOnce | Self::OursAtATenth)
     }
 
     /// Reads the whole workload. The output is checked after the clock has stopped.
