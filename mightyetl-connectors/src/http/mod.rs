@@ -20,10 +20,10 @@ pub use self::tokens::{OAuth, Token, Tokens};
 pub use reqwest::{StatusCode, Url, header};
 
 /// The first `bytes` of a SHA-256, in hex.
-fn hex_digest(digest: ring::digest::Context, bytes: usize) -> String {
+pub(crate) fn hex_digest(digest: ring::digest::Context, bytes: usize) -> String {
     digest.finish().as_ref()[..bytes].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn sha256() -> ring::digest::Context {
+pub(crate) fn sha256() -> ring::digest::Context {
     ring::digest::Context::new(&ring::digest::SHA256)
 }

@@ -17,6 +17,16 @@ pub(crate) fn require(keys: &[(&str, &str)]) -> Result<()> {
     Err(Error::config(format!("{cause} missing or blank: {}", names.join(", "))).with_remedy(remedy))
 }
 
+/// [Requires](require) the `others`, and either a token or `client_id` and `client_secret`. True if it is the latter.
+pub(crate) fn token_or_oauth(others: &[(&str, &str)], token: (&str, &str), id: &str, secret: &str) -> Result<bool> {
+    let oauth = [("client_id", id), ("client_secret", secret)];
+    let has_oauth = oauth.iter().any(|(_, value)| !value.trim().is_empty());
+    if has_oauth && !token.1.trim().is_empty() {
+        return Err(unusable(token.0, "an OAuth client is given too", "remove it, or `client_id` and `client_secret`"));
+    }
+    require(&[others, if has_oauth { &oauth } else { std::slice::from_ref(&token) }].concat()).map(|()| has_oauth)
+}
+
 /// The error for a key that the protocol has no use for.
 pub(crate) fn unusable(key: &str, reason: impl Display, remedy: impl Display) -> Error {
     Error::config(format!("`{key}` cannot be used: {reason}")).with_remedy(remedy)
