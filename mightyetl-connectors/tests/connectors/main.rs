@@ -10,3 +10,5 @@ mod ldap;
 mod script;
 #[cfg(all(feature = "sql", feature = "sqlite"))]
 mod sql;
+#[cfg(any(feature = "databricks", feature = "qlik", feature = "snowflake"))]
+mod stand_in;
