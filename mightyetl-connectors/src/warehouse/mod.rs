@@ -13,6 +13,8 @@ pub(crate) mod arrow_text;
 mod held;
 pub(crate) mod history;
 pub(crate) mod keys;
+#[cfg(any(feature = "databricks", feature = "snowflake"))]
+pub(crate) mod merge;
 mod net;
 #[cfg(feature = "parquet")]
 pub(crate) mod parquet;
@@ -21,7 +23,7 @@ mod spacing;
 pub(crate) mod types;
 
 pub use self::held::Mode;
-pub(crate) use self::held::{Held, Run};
+pub(crate) use self::held::{Held, Run, check_key};
 pub(crate) use self::net::{Fate, Kind, net};
 pub(crate) use self::shape::{Alteration, Shape};
 pub(crate) use self::spacing::Spacing;
