@@ -201,7 +201,7 @@ impl Pipeline {
         }
         problems.extend(context.reshape(&self.transforms));
         for outlet in &self.outlets {
-            problems.extend(outlet.target.check(&context).await);
+            problems.extend(outlet.target.check(&outlet.own(&context)).await);
         }
         problems
     }

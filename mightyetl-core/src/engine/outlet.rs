@@ -25,7 +25,7 @@ impl Outlet {
         Some(Self::new(self.target.twin()?, self.name.clone(), self.state_path.clone()))
     }
 
-    fn own(&self, context: &Context) -> Context {
+    pub(crate) fn own(&self, context: &Context) -> Context {
         let mut context = context.clone();
         context.target = self.name.as_str().into();
         context
@@ -76,7 +76,7 @@ impl Outlet {
     }
 
     pub(crate) async fn peek(&self, context: &Context) -> Result<Option<Checkpoint>> {
-        match self.target.peek(context).await? {
+        match self.target.peek(&self.own(context)).await? {
             Some(checkpoint) => Ok(Some(checkpoint)),
             None => state::load(&context.own_file(&self.state_path)).await,
         }
