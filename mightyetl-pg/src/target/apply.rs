@@ -13,6 +13,7 @@ use mightyetl_core::apply::{Action, Cells, collapse, keeps_key};
 use mightyetl_core::{Cell, Change, Error, Result, TableName};
 
 use super::encode::{TextArray, text_field};
+use super::guess;
 use super::pipe::{Call, Job};
 use super::plan::Plan;
 use super::statement::{Shape, Verb};
@@ -21,19 +22,20 @@ use crate::sql::{ident, qualified};
 /// Fewer rows go one by one: a statement on arrays is planned each time, and a COPY takes two round trips.
 const FEWEST_IN_SET: usize = 12;
 /// A try takes a savepoint and three round trips.
-const FEWEST_TO_TRY: usize = 100;
+pub(super) const FEWEST_TO_TRY: usize = 100;
 const MOST_IN_SET: usize = 2000;
 const JOB_BYTES: usize = 256 << 10;
 
-/// How the changes of a table with another unique constraint are applied.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Constrained {
-    /// The constraint may refuse them although the source's order would do.
-    AsSets,
-    InOrder,
+/// Faster ways that may fail although the changes are sound, and so are only for a try.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Shortcuts {
+    /// Applies sets to a table with another unique constraint too.
+    pub(super) sets: bool,
+    /// [Guesses](guess) whether the rows of upserts are there.
+    pub(super) guesses: bool,
 }
 
-/// Whether it pays to try [`Constrained::AsSets`] first.
+/// Whether it pays to try [`Shortcuts::sets`] first.
 pub(super) fn gains_from_sets<'p>(changes: &[Change<'_>], plan_of: impl Fn(&TableName) -> &'p Arc<Plan>) -> bool {
     let runs = changes.chunk_by(|a, b| Arc::ptr_eq(a.table(), b.table()));
     let singles = runs.map(|run| match plan_of(&run[0].table().name) {
@@ -51,14 +53,14 @@ fn is_insert(change: &Change<'_>, plan: &Plan) -> bool {
 /// The work for changes of rows, given the plan of each table.
 pub(super) fn jobs<'p>(
     changes: &[Change<'_>],
-    constrained: Constrained,
+    shortcuts: Shortcuts,
     plan_of: impl Fn(&TableName) -> &'p Arc<Plan>,
 ) -> Result<Vec<Job>> {
     let runs = changes.chunk_by(|a, b| Arc::ptr_eq(a.table(), b.table()));
     let runs: Vec<_> = runs.map(|run| (plan_of(&run[0].table().name), run)).collect();
     let mut jobs = Vec::new();
     if runs.len() == 1 || runs.iter().any(|(plan, _)| plan.triggered) {
-        runs.into_iter().try_for_each(|(plan, run)| Applier { plan, constrained, jobs: &mut jobs }.changes(run))?;
+        runs.into_iter().try_for_each(|(plan, run)| Applier { plan, shortcuts, jobs: &mut jobs }.changes(run))?;
         return Ok(jobs);
     }
     let (mut places, mut tables) = (HashMap::new(), Vec::new());
@@ -71,13 +73,13 @@ pub(super) fn jobs<'p>(
     }
     tables
         .into_iter()
-        .try_for_each(|(plan, changes)| Applier { plan, constrained, jobs: &mut jobs }.changes(&changes))?;
+        .try_for_each(|(plan, changes)| Applier { plan, shortcuts, jobs: &mut jobs }.changes(&changes))?;
     Ok(jobs)
 }
 
 struct Applier<'a> {
     plan: &'a Arc<Plan>,
-    constrained: Constrained,
+    shortcuts: Shortcuts,
     jobs: &'a mut Vec<Job>,
 }
 
@@ -85,7 +87,7 @@ impl Applier<'_> {
     fn changes(&mut self, changes: &[Change<'_>]) -> Result<()> {
         let plan = self.plan;
         let inserts = |change: &Change<'_>| is_insert(change, plan);
-        let in_order = !plan.collapses || plan.constrained && self.constrained == Constrained::InOrder;
+        let in_order = !plan.collapses || plan.constrained && !self.shortcuts.sets;
         if in_order || changes.iter().all(inserts) {
             return changes.chunk_by(|a, b| inserts(a) && inserts(b)).try_for_each(|run| match run {
                 [change] => self.change(*change),
@@ -96,10 +98,30 @@ impl Applier<'_> {
         for run in changes.split_inclusive(|&change| !keeps_key(change, plan)) {
             let (run, last) = run.split_at(run.partition_point(|&change| keeps_key(change, plan)));
             let net = collapse(run, plan);
-            net.sets.iter().try_for_each(|((action, unchanged), rows)| self.set(*action, unchanged, rows))?;
+            for ((action, unchanged), rows) in net.sets {
+                match action {
+                    Action::Upsert if self.shortcuts.guesses && plan.bears_guesses => {
+                        self.guess(&unchanged, rows, run)?
+                    }
+                    _ => self.set(action, &unchanged, &rows)?,
+                }
+            }
             net.rest.iter().chain(last).try_for_each(|&change| self.change(change))?;
         }
         Ok(())
+    }
+
+    /// Applies upserts as inserts and updates, of which a wrong one fails.
+    fn guess(&mut self, unchanged: &[usize], upserts: Vec<Cells<'_>>, changes: &[Change<'_>]) -> Result<()> {
+        self.refuse_gaps(&upserts)?;
+        let ((new, old), first) = (guess::part(upserts, changes, self.plan), self.jobs.len());
+        self.set(Action::Update { expected: true }, unchanged, &old)?;
+        for job in &mut self.jobs[first..] {
+            if let Job::Call(call) = job {
+                call.is_guess = true;
+            }
+        }
+        self.insert(&new)
     }
 
     /// Applies one change as it is.
@@ -253,6 +275,7 @@ impl Applier<'_> {
                 statement: statement.clone(),
                 parameters,
                 expected,
+                is_guess: false,
             }));
             rows = &rows[count..];
         }
@@ -264,7 +287,8 @@ impl Applier<'_> {
             Some(self.plan.columns[index].text(text).into_owned().into_bytes())
         });
         let (statement, parameters) = (self.plan.statement(shape), parameters.collect());
-        self.jobs.push(Job::Call(Call { plan: self.plan.clone(), statement, parameters, expected: expected.into() }));
+        let (plan, expected) = (self.plan.clone(), expected.into());
+        self.jobs.push(Job::Call(Call { plan, statement, parameters, expected, is_guess: false }));
     }
 }
 

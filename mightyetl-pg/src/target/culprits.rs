@@ -5,7 +5,7 @@ use std::sync::Arc;
 use mightyetl_core::apply::Culprits;
 use mightyetl_core::{Change, Context, Result, TableName};
 
-use super::apply::{self, Constrained};
+use super::apply::{self, Shortcuts};
 use super::pipe::{Catch, Job, Pipe, Tried};
 use super::plan::Plan;
 
@@ -20,8 +20,8 @@ pub(super) async fn write<'p>(
     let (mut culprits, mut is_first) = (Culprits::new(rows, pipeline, follows), true);
     while let Some(part) = culprits.next_part()? {
         // A single row goes by itself, so a refusal that is only due to the order of a set rejects nothing.
-        let as_sets = std::mem::take(&mut is_first) && apply::gains_from_sets(&part, plan_of);
-        let jobs = apply::jobs(&part, if as_sets { Constrained::AsSets } else { Constrained::InOrder }, plan_of)?;
+        let sets = std::mem::take(&mut is_first) && apply::gains_from_sets(&part, plan_of);
+        let jobs = apply::jobs(&part, Shortcuts { sets, guesses: false }, plan_of)?;
         let catch = if part.len() == 1 { Catch::Row } else { Catch::Rows };
         match pipe.request(|answer| Job::Try(jobs, catch, answer)).await?.await? {
             Tried::Stand => {}

@@ -16,6 +16,8 @@ pub(super) enum Failure {
     Table(tokio_postgres::Error, Arc<Plan>),
     /// Deferred constraints are checked there.
     Commit(tokio_postgres::Error),
+    /// A row that was [guessed](super::guess) to be there is not.
+    WrongGuess,
     Other(Error),
 }
 
@@ -26,9 +28,9 @@ impl From<Error> for Failure {
 }
 
 impl Failure {
-    /// Whether a unique or exclusion constraint refused a row.
+    /// Whether a unique or exclusion constraint refused a row, or a guess was wrong.
     pub(super) fn is_conflict(&self) -> bool {
-        let (Self::Call(error, _) | Self::Table(error, _)) = self else { return false };
+        let (Self::Call(error, _) | Self::Table(error, _)) = self else { return matches!(self, Self::WrongGuess) };
         matches!(error.code(), Some(&SqlState::UNIQUE_VIOLATION | &SqlState::EXCLUSION_VIOLATION))
     }
 
@@ -46,6 +48,7 @@ impl Failure {
             Self::Call(error, call) => (error, Some(call.plan.clone()), Some(call)),
             Self::Table(error, plan) => (error, Some(plan), None),
             Self::Commit(error) => (error, None, None),
+            Self::WrongGuess => unreachable!("only a try guesses"),
             Self::Other(error) => return error,
         };
         let Some(server) = error.as_db_error().cloned() else { return from_sql(error) };

@@ -5,6 +5,7 @@ mod checkpoints;
 mod culprits;
 mod encode;
 mod failure;
+mod guess;
 mod pipe;
 mod plan;
 pub(crate) mod schema;

@@ -51,7 +51,7 @@ pub(super) enum Job {
 /// The refusals that a try survives.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Catch {
-    /// Those by a unique or exclusion constraint.
+    /// Those by a unique or exclusion constraint, and a wrong guess.
     Conflict,
     /// Any that one of the rows can have caused.
     Rows,
@@ -72,6 +72,8 @@ pub(super) struct Call {
     pub(super) parameters: Vec<Option<Vec<u8>>>,
     /// How many rows it should find.
     pub(super) expected: u64,
+    /// Whether finding fewer undoes the try that it is in.
+    pub(super) is_guess: bool,
 }
 
 /// The writer's end. Dropping it abandons the jobs.
@@ -226,6 +228,7 @@ impl<'c> Runner<'c> {
                 self.send(async move {
                     let _share = share;
                     match execute(client, &call, prepared).await {
+                        Ok(found) if found < call.expected && call.is_guess => Err(Failure::WrongGuess),
                         Ok(found) => Ok((found < call.expected).then(|| (call.plan, call.expected - found))),
                         Err(error) => Err(Failure::Call(error, call)),
                     }

@@ -34,6 +34,9 @@ pub(super) struct Plan {
     pub(super) indexed: bool,
     /// Whether only each key's last state matters.
     pub(super) collapses: bool,
+    /// Whether its upserts can be [guessed](super::guess): it refuses a second row with a key at once, and nothing else
+    /// cares how rows are written.
+    pub(super) bears_guesses: bool,
     /// Whether a unique or exclusion constraint may refuse rows that come in another order than the source's.
     pub(super) constrained: bool,
     /// Whether triggers, foreign keys or rules act in this session.
@@ -141,6 +144,8 @@ impl Plan {
             let first = index.columns.first().and_then(|name| place(name.as_deref()?));
             first.is_some_and(|first| key.is_empty() || key.contains(&first))
         });
+        let is_key = |places: Vec<usize>| places.len() == key.len() && places.iter().all(|it| key.contains(it));
+        let bears_guesses = !key.is_empty() && is_key(primary()) && !constrained && !found.triggered;
         if found.own_triggers {
             tracing::warn!("the triggers or rules of {name} act on the rows that are written to it");
         }
@@ -159,6 +164,7 @@ impl Plan {
             binary: binary.collect(),
             indexed,
             collapses: !key.is_empty() && !found.triggered,
+            bears_guesses,
             constrained,
             triggered: found.triggered,
             cascaded: found.cascaded,

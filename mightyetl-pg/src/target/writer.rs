@@ -9,8 +9,9 @@ use mightyetl_core::{Batch, Change, Checkpoint, Context, Durable, Error, Op, Res
 use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
-use super::apply::{self, Constrained};
+use super::apply::{self, Shortcuts};
 use super::checkpoints::Checkpoints;
+use super::guess::Luck;
 use super::pipe::{Catch, Job, Pipe, Tried};
 use super::plan::Plan;
 use super::schema::Tables;
@@ -67,6 +68,7 @@ pub(super) struct Writer {
     held: HeldBatches,
     /// Whether it has rejected a change since the pipeline gave it the oldest one that it has yet to apply.
     follows_reject: bool,
+    luck: Luck,
 }
 
 impl Writer {
@@ -113,6 +115,7 @@ impl Writer {
             checks_pending: false,
             held: HeldBatches::default(),
             follows_reject: false,
+            luck: Luck::default(),
         };
         Ok((writer, held))
     }
@@ -196,13 +199,22 @@ impl Writer {
         if self.pipeline.seeks_culprits() {
             return culprits::write(&rows, &self.pipe, &self.pipeline, &mut self.follows_reject, plan_of).await;
         }
-        if apply::gains_from_sets(&rows, plan_of) {
-            let jobs = apply::jobs(&rows, Constrained::AsSets, plan_of)?;
-            if let Tried::Stand = self.pipe.request(|answer| Job::Try(jobs, Catch::Conflict, answer)).await?.await? {
+        let shortcuts =
+            Shortcuts { sets: apply::gains_from_sets(&rows, plan_of), guesses: self.luck.dares(&rows, plan_of) };
+        if shortcuts != Shortcuts::default() {
+            let jobs = apply::jobs(&rows, shortcuts, plan_of)?;
+            // A row that is already there need not be fit for an insert.
+            let catch = if shortcuts.guesses { Catch::Rows } else { Catch::Conflict };
+            let tried = self.pipe.request(|answer| Job::Try(jobs, catch, answer)).await?.await?;
+            let stands = matches!(tried, Tried::Stand);
+            if shortcuts.guesses {
+                self.luck.note(stands);
+            }
+            if stands {
                 return Ok(());
             }
         }
-        let jobs = apply::jobs(&rows, Constrained::InOrder, plan_of)?;
+        let jobs = apply::jobs(&rows, Shortcuts::default(), plan_of)?;
         drop(rows);
         drop(held);
         for job in jobs {

@@ -309,3 +309,23 @@ async fn names_stay_text_and_a_table_may_be_all_key() {
     let changes = format!(r#"UPDATE {odd} SET "$1 ""u""" = ''''; UPDATE link SET a = a; DELETE FROM link WHERE a > 5"#);
     pair.mirrors(&changes, query).await;
 }
+
+#[tokio::test]
+async fn many_upserts_come_out_right_whether_or_not_their_rows_are_there() {
+    // Inserts are of the ids below 300, and updates of those from there to 600.
+    let change = |id| (if id < 300 { Op::Insert } else { Op::Update }, format!("{id},new,b"));
+    let changes: Vec<_> = (0..600).map(change).collect();
+    let without_key = "CREATE TABLE t (id int, a text, b text);";
+    for (create, ids) in
+        [(TABLE, "300, 599"), (TABLE, "299, 599"), (TABLE, "301, 599"), (TABLE, "1, 0"), (without_key, "0, 599")]
+    {
+        let db = database(&format!("{create} INSERT INTO t SELECT id, 'old' FROM generate_series({ids}) id"));
+        let status = play([batch(&table(), 1, true, &changes)], PgTarget::new(db.url())).await.unwrap();
+        assert_eq!(
+            rows(&db, "SELECT count(*), count(DISTINCT id), a, b FROM t GROUP BY a, b"),
+            ["600,600,new,b"],
+            "{ids}"
+        );
+        assert_eq!(status.rows_missing, Default::default());
+    }
+}
