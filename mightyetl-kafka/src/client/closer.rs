@@ -3,12 +3,16 @@
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use rdkafka::consumer::BaseConsumer;
 
 use super::Observer;
 
-/// Threads that close a consumer each. They are waited for, as the process must not exit under them.
+/// librdkafka puts no limit on closing a consumer.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Threads that close a consumer each. They are waited for, as the process should not exit under them.
 #[derive(Default)]
 pub(crate) struct Closer(Mutex<Vec<JoinHandle<()>>>);
 
@@ -26,7 +30,10 @@ impl Closer {
 
 impl Drop for Closer {
     fn drop(&mut self) {
-        self.0.get_mut().unwrap_or_else(PoisonError::into_inner).drain(..).for_each(|thread| _ = thread.join());
+        let (threads, started) = (self.0.get_mut().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        while !threads.iter().all(JoinHandle::is_finished) && started.elapsed() < PATIENCE {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Hears what librdkafka says in the background, and sorts its errors by what happens next.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use mightyetl_core::{Error, Result};
@@ -19,11 +20,18 @@ pub(crate) struct Observer {
     last_message: Mutex<Option<String>>,
     failure: OnceLock<Error>,
     on_rebalance: OnceLock<OnRebalance>,
+    has_heard: AtomicBool,
 }
 
 impl Observer {
     pub(crate) fn on_rebalance(&self, hear: OnRebalance) {
         _ = self.on_rebalance.set(hear);
+    }
+
+    /// Whether it has got a log line or statistics since the last call. A poll that serves one returns nothing, although
+    /// more may be queued.
+    pub(crate) fn has_heard(&self) -> bool {
+        self.has_heard.swap(false, Ordering::Relaxed)
     }
 
     /// Fails once a record was not delivered, or the client can no longer work.
@@ -63,6 +71,7 @@ impl Observer {
 
 impl ClientContext for Observer {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.has_heard.store(true, Ordering::Relaxed);
         tracing::debug!(target: "librdkafka", facility, "{message}");
         if level as i32 <= RDKafkaLogLevel::Info as i32 && facility == "FAIL" {
             // The message starts with the name of librdkafka's thread.
@@ -71,6 +80,7 @@ impl ClientContext for Observer {
     }
 
     fn stats_raw(&self, statistics: &[u8]) {
+        self.has_heard.store(true, Ordering::Relaxed);
         tracing::debug!(target: "librdkafka", "{}", String::from_utf8_lossy(statistics));
     }
 

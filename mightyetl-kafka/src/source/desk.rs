@@ -50,7 +50,7 @@ impl Desk {
         on_thread(move || {
             loop {
                 // What librdkafka reports would otherwise pile up.
-                while desk.client.poll(Duration::ZERO).is_some() {}
+                while desk.client.poll(Duration::ZERO).is_some() || desk.client.context().has_heard() {}
                 match calls(&desk) {
                     Err(error) if error.is_transient() && started.elapsed() < SETTLING => {
                         std::thread::sleep(Duration::from_millis(10).max(started.elapsed() / 4));

@@ -106,14 +106,14 @@ impl<'a> Reader<'a> {
         let (fetcher, mut round, mut is_stirred) = (self.fetcher, Instant::now(), true);
         loop {
             let mut polled = 0;
-            while polled < context.limits().batch_rows
-                && let Some(message) = fetcher.consumer.poll(Duration::ZERO)
-            {
-                polled += 1;
-                match message {
-                    Ok(message) => self.take(&message).await?,
-                    Err(error) => self.bear(error)?,
+            while polled < context.limits().batch_rows {
+                match fetcher.consumer.poll(Duration::ZERO) {
+                    Some(Ok(message)) => self.take(&message).await?,
+                    Some(Err(error)) => self.bear(error)?,
+                    None if fetcher.consumer.context().has_heard() => {}
+                    None => break,
                 }
+                polled += 1;
             }
             is_stirred |= polled > 0;
             let is_idle = polled < context.limits().batch_rows;

@@ -190,7 +190,9 @@ pub(super) fn read_records(
     let started = Instant::now();
     while complete && consumer.fetch_watermarks(topic, 0, PATIENCE).map_err(failed)?.1 < end {
         if started.elapsed() > PATIENCE {
-            return Err(Error::transient(format!("{doing}: another writer's transaction is still open")));
+            return Err(Error::transient(format!("{doing}: another writer's transaction is still open")).with_remedy(
+                "if this outlasts `transaction.timeout.ms`, look for it with `kafka-transactions.sh find-hanging`",
+            ));
         }
         std::thread::sleep(Duration::from_millis(20));
     }
