@@ -12,7 +12,8 @@ const EXPORT: &str = "dn: dc=old\nobjectClass: domain\ndc: old\n\n\
 
 #[test]
 fn entries_are_rebuilt_alike_from_a_file_and_from_standard_input() {
-    for source in ["path: in.ldif", "path: '-', format: ldif, columns: [objectClass, dc, uid, givenName, sn, manager]"] {
+    for source in ["path: in.ldif", "path: '-', format: ldif, columns: [objectClass, dc, uid, givenName, sn, manager]"]
+    {
         let job = Job::new(&format!(
             r#"extract:
   - {{ type: file, config: {{ {source} }} }}

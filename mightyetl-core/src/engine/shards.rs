@@ -321,11 +321,13 @@ impl<'a> Member<'a> {
     /// Has every shard commit and stop.
     async fn drain(&mut self) -> Result<()> {
         self.running.values().for_each(|stop| _ = stop.send_replace(true));
-        let mut drained = Ok(());
+        let (mut drained, phase) = (Ok(()), self.whole.context.status.borrow().phase);
         while let Some(ended) = self.tasks.join_next().await {
             drained = drained.and(ended.map_err(|_| panicked()).and_then(|ended| self.ended(ended)));
         }
         self.sum_up();
+        // Without a running shard it would seem to stand by.
+        self.whole.context.report(|status| status.phase = phase);
         drained
     }
 }
