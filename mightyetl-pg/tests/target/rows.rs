@@ -313,7 +313,7 @@ async fn names_stay_text_and_a_table_may_be_all_key() {
 #[tokio::test]
 async fn many_upserts_come_out_right_whether_or_not_their_rows_are_there() {
     // Inserts are of the ids below 300, and updates of those from there to 600.
-    let change = |id| (if id < 300 { Op::Insert } else { Op::Update }, format!("{id},new,b"));
+    let change = |id| (if id < 300 { Insert } else { Update }, format!("{id},new,b"));
     let changes: Vec<_> = (0..600).map(change).collect();
     let without_key = "CREATE TABLE t (id int, a text, b text);";
     for (create, ids) in
