@@ -20,7 +20,7 @@ pub(crate) struct Options<'a> {
     pub(super) upserts: bool,
     /// Whether a new row may leave columns to their defaults.
     pub(super) sparse: bool,
-    /// Whether the pipeline made the table.
+    /// Whether the pipeline made the table for these very rows.
     pub(super) made: bool,
     /// Columns that rows may still come with, each with its new name unless it was dropped.
     pub(super) moved: &'a [(String, Option<String>)],

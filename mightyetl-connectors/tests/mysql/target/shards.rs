@@ -47,3 +47,13 @@ async fn text_in_a_column_that_another_shard_took_for_numbers_stays_as_it_is() {
     })
     .await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn strings_gain_no_quotes_when_another_shard_mixes_types() {
+    on_both(async |db| {
+        let turns = [(0, Type::Text, "x"), (1, Type::Json, "\"y\""), (1, Type::Json, "5"), (0, Type::Text, "z")];
+        write_in_turn(&db, ExistingRows::Refuse, &turns.map(|(shard, ty, a)| (shard, Op::Insert, ty, a))).await;
+        assert_eq!(rows(&db, "SELECT * FROM t"), ["1,x", "2,y", "3,5", "4,z"]);
+    })
+    .await;
+}

@@ -361,7 +361,9 @@ impl Tables {
             return Ok(None);
         }
         let deeds = self.deeds(&name);
-        let options = Options { upserts, sparse: self.server.takes_records, made: deeds.made, moved: &deeds.moves };
+        // A column of a table that only grows may have been made for the plain strings of other rows.
+        let made = deeds.made && self.vacancies.is_none();
+        let options = Options { upserts, sparse: self.server.takes_records, made, moved: &deeds.moves };
         Plan::load(&mut self.conn, self.server.of, &self.server.database, table, options).await.map(Some)
     }
 
