@@ -15,6 +15,7 @@
 //! | `sql` | `SqlSource` and `SqlStep`, on PostgreSQL and, with their features, on MySQL and SQLite |
 //! | `sqlite` | `SqliteTarget`, and compiles SQLite |
 //! | `file` | `FileSource`, `FileStep` and `FileTarget`: CSV, TSV, JSON and JSON Lines |
+//! | `delta` | `DeltaTarget`, for Delta Lake tables in a folder or on S3 |
 //! | `script` | `ScriptSource`, `ScriptStep` and `ScriptTarget`, which run Rhai |
 //! | `batches` | `postgres::batches`: atomic batches of JSON records, and durable jobs |
 //! | `server` | `server`: the HTTP service, and with `cli` the command `mightyetl serve` |
@@ -24,6 +25,8 @@
 #[cfg(feature = "server")]
 pub mod server;
 
+#[cfg(feature = "delta")]
+pub use mightyetl_connectors::delta::{self, DeltaTarget};
 #[cfg(feature = "file")]
 pub use mightyetl_connectors::file::{self, FileSource, FileStep, FileTarget};
 #[cfg(feature = "http")]
@@ -62,6 +65,8 @@ pub fn registry() -> Registry {
     let registry = registry.source("ldap", LdapSource::checked).target("ldap", LdapTarget::checked);
     #[cfg(feature = "sql")]
     let registry = registry.source("sql", SqlSource::checked).step("sql", SqlStep::build);
+    #[cfg(feature = "delta")]
+    let registry = registry.target("delta", Ok::<DeltaTarget, _>);
     #[cfg(feature = "sqlite")]
     let registry = registry.target("sqlite", Ok::<SqliteTarget, _>);
     #[cfg(feature = "file")]
@@ -77,7 +82,7 @@ pub fn registry() -> Registry {
     let registry = registry.letter_store("postgres", Ok::<PgLetters, _>);
     #[cfg(feature = "kafka")]
     let registry = registry.letter_store("kafka", Ok::<KafkaLetters, _>).staging(KafkaStaging::checked);
-    let optional = ["file", "http", "kafka", "ldap", "mysql", "postgres", "script", "sql", "sqlite"];
+    let optional = ["delta", "file", "http", "kafka", "ldap", "mysql", "postgres", "script", "sql", "sqlite"];
     optional.into_iter().fold(registry, |registry, name| registry.feature(name, name))
 }
 

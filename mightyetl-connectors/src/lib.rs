@@ -1,5 +1,7 @@
 //! Connectors for mightyETL, each behind the feature of its name.
 
+#[cfg(feature = "delta")]
+pub mod delta;
 #[cfg(any(feature = "file", feature = "ldap"))]
 mod directory;
 #[cfg(feature = "file")]

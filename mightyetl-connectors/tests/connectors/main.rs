@@ -1,5 +1,7 @@
 //! The connectors, against real files and servers.
 
+#[cfg(feature = "delta")]
+mod delta;
 #[cfg(feature = "file")]
 mod file;
 #[cfg(feature = "http")]
