@@ -2,7 +2,7 @@
 
 mod apply;
 mod ledger;
-mod schema;
+pub(crate) mod schema;
 pub(crate) mod value;
 pub(crate) mod worker;
 mod writer;
@@ -32,13 +32,21 @@ pub struct SqliteTarget {
     #[serde(default)]
     existing_rows: ExistingRows,
     #[serde(skip)]
+    all_text: bool,
+    #[serde(skip)]
     writer: Option<Worker<Writer>>,
 }
 
 impl SqliteTarget {
     /// A target for the file at `path`.
     pub fn new(path: impl Into<RelativePath>) -> Self {
-        Self { path: path.into(), existing_rows: ExistingRows::default(), writer: None }
+        Self { path: path.into(), existing_rows: ExistingRows::default(), all_text: false, writer: None }
+    }
+
+    /// A target for a file that only the pipeline reads. Its columns are all text, so they take any later type.
+    #[cfg(feature = "qlik")]
+    pub(crate) fn private(path: &Path) -> Self {
+        Self { all_text: true, ..Self::new(path).existing_rows(ExistingRows::Replace) }
     }
 
     /// Sets what happens to rows that a table has before the pipeline fills it.
@@ -90,9 +98,10 @@ impl Target for SqliteTarget {
     async fn open(&mut self, pipeline: &Context) -> Result<Holds> {
         self.close().await;
         let (path, existing_rows, context) = (self.path.to_path_buf(), self.existing_rows, pipeline.clone());
+        let all_text = self.all_text;
         let worker = Worker::start(move || {
             has_folder(&path)?;
-            Writer::open(&path, existing_rows, context)
+            Writer::open(&path, existing_rows, all_text, context)
         });
         let worker = worker.await?;
         let held = worker.call(Writer::take_over).await?;

@@ -3,12 +3,15 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use mightyetl_core::{Column, Error, Result, Table, TableName};
+use mightyetl_core::{Column, Error, Result, Table, TableName, Type};
 use rusqlite::Connection;
 
 use super::ledger::Record;
 use super::value::{Affinity, declared, stored};
 use super::worker::{failure, ident};
+
+/// Gives the type of a new column.
+type Declared = fn(&Type) -> &'static str;
 
 /// How the rows of one definition go into the file.
 pub(super) struct Plan {
@@ -31,7 +34,7 @@ pub(super) struct Existing {
 }
 
 /// SQLite has no schemas, so any but the usual one becomes part of the name.
-pub(super) fn name_in_file(name: &TableName) -> String {
+pub(crate) fn name_in_file(name: &TableName) -> String {
     match name.schema.as_str() {
         "" | "public" | "main" => name.name.clone(),
         schema => format!("{schema}.{}", name.name),
@@ -60,15 +63,16 @@ pub(super) fn has_rows(db: &Connection, name: &str) -> Result<bool> {
 }
 
 /// Creates the table, or brings it up to this definition.
-pub(super) fn prepare(db: &Connection, table: &Arc<Table>, record: &mut Record) -> Result<Plan> {
+pub(super) fn prepare(db: &Connection, table: &Arc<Table>, all_text: bool, record: &mut Record) -> Result<Plan> {
     check_names(table)?;
     let name = name_in_file(&table.name);
     let existing = columns(db, &name)?;
+    let declared: Declared = if all_text { |_| "TEXT" } else { declared };
     if existing.is_empty() {
-        create(db, &name, table)?;
+        create(db, &name, table, declared)?;
     } else {
         for column in &table.columns {
-            evolve(db, &ident(&name), table, column, &existing, record).map_err(|it| it.in_column(&column.name))?;
+            evolve(db, &ident(&name), table, column, &existing, record, declared).map_err(|it| it.in_column(&column.name))?;
         }
     }
     for (id, column) in table.columns.iter().filter_map(|column| Some((column.id?, column))) {
@@ -119,8 +123,8 @@ fn find<'e>(existing: &'e [Existing], name: &str) -> Option<&'e Existing> {
     same.or_else(|| existing.iter().find(|column| column.name.to_lowercase() == name.to_lowercase()))
 }
 
-fn create(db: &Connection, name: &str, table: &Table) -> Result<()> {
-    let mut parts: Vec<_> = table.columns.iter().map(definition).collect();
+fn create(db: &Connection, name: &str, table: &Table, declared: Declared) -> Result<()> {
+    let mut parts: Vec<_> = table.columns.iter().map(|column| definition(column, declared)).collect();
     if !table.key.is_empty() {
         let key: Vec<_> = table.key.iter().map(|&index| ident(&table.columns[index].name)).collect();
         parts.push(format!("PRIMARY KEY ({})", key.join(", ")));
@@ -128,7 +132,7 @@ fn create(db: &Connection, name: &str, table: &Table) -> Result<()> {
     db.execute(&format!("CREATE TABLE {} ({})", ident(name), parts.join(", ")), []).map(drop).map_err(failure)
 }
 
-fn definition(column: &Column) -> String {
+fn definition(column: &Column, declared: Declared) -> String {
     format!("{} {}", ident(&column.name), declared(&column.ty))
 }
 
@@ -139,6 +143,7 @@ fn evolve(
     column: &Column,
     existing: &[Existing],
     record: &Record,
+    declared: Declared,
 ) -> Result<()> {
     let alter = |how: String| db.execute(&format!("ALTER TABLE {quoted} {how}"), []).map(drop).map_err(failure);
     let earlier_name = column.id.and_then(|id| record.columns.get(&id));
@@ -158,7 +163,7 @@ fn evolve(
         (Some(present), None) if is_reused && earlier_name.is_none() => present.affinity,
         (Some(_), None) => return Ok(()),
         (None, None) => {
-            alter(format!("ADD COLUMN {}", definition(column)))?;
+            alter(format!("ADD COLUMN {}", definition(column, declared)))?;
             if column.backfill.is_none() {
                 return Ok(());
             }

@@ -22,6 +22,7 @@ pub(super) struct Writer {
     db: Connection,
     pipeline: Context,
     existing_rows: ExistingRows,
+    all_text: bool,
     signature: i64,
     /// By their names in the file, in lower case.
     tables: HashMap<String, Open>,
@@ -39,11 +40,11 @@ struct Open {
 }
 
 impl Writer {
-    pub(super) fn open(path: &Path, existing_rows: ExistingRows, pipeline: Context) -> Result<Self> {
+    pub(super) fn open(path: &Path, existing_rows: ExistingRows, all_text: bool, pipeline: Context) -> Result<Self> {
         let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
         db.execute_batch(SETTINGS).map_err(failure)?;
         db.set_prepared_statement_cache_capacity(256);
-        Ok(Self { db, pipeline, existing_rows, signature: 0, tables: HashMap::new(), failed: None })
+        Ok(Self { db, pipeline, existing_rows, all_text, signature: 0, tables: HashMap::new(), failed: None })
     }
 
     pub(super) fn take_over(&mut self) -> Result<Checkpoint> {
@@ -158,7 +159,7 @@ impl Writer {
         }
         let mut record = ledger::record(&self.db, self.pipeline.name(), &name)?;
         record.loaded |= !has_rows(&self.db, &name)?;
-        let plan = schema::prepare(&self.db, table, &mut record)?;
+        let plan = schema::prepare(&self.db, table, self.all_text, &mut record)?;
         ledger::keep(&self.db, self.pipeline.name(), &name, &record)?;
         self.tables.insert(id.clone(), Open { plan, record, admitted, indexed: false });
         Ok(id)
