@@ -171,12 +171,7 @@ impl Writer {
         if std::mem::replace(&mut open.admitted, true) || open.record.loaded {
             return Ok(());
         }
-        match self.existing_rows {
-            ExistingRows::Refuse => Err(ExistingRows::refusal()),
-            ExistingRows::Upsert if open.plan.key.is_empty() => Err(ExistingRows::upsert_without_key()),
-            ExistingRows::Append | ExistingRows::Upsert => Ok(()),
-            ExistingRows::Replace => self.empty(id),
-        }
+        if self.existing_rows.empties_first(!open.plan.key.is_empty())? { self.empty(id) } else { Ok(()) }
     }
 
     fn truncate(&mut self, change: Change<'_>) -> Result<()> {
@@ -188,12 +183,7 @@ impl Writer {
             self.pipeline.catalog().finite && matches!(self.existing_rows, ExistingRows::Append | ExistingRows::Upsert);
         let has_rows = || self.db.prepare(&format!("SELECT 1 FROM {}", ident(&plan.name)))?.exists([]);
         let is_shared = change.starts_copy() && (!record.loaded || adds && has_rows().map_err(failure)?);
-        match self.existing_rows {
-            ExistingRows::Refuse if is_shared => Err(ExistingRows::refusal()),
-            ExistingRows::Upsert if is_shared && !plan.key.is_empty() => Ok(()),
-            ExistingRows::Append | ExistingRows::Upsert if is_shared => Err(ExistingRows::append_starts_over()),
-            _ => self.empty(&id),
-        }
+        if !is_shared || self.existing_rows.empties_again(!plan.key.is_empty())? { self.empty(&id) } else { Ok(()) }
     }
 
     fn empty(&mut self, id: &str) -> Result<()> {
