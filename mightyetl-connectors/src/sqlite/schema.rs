@@ -72,7 +72,8 @@ pub(super) fn prepare(db: &Connection, table: &Arc<Table>, all_text: bool, recor
         create(db, &name, table, declared)?;
     } else {
         for column in &table.columns {
-            evolve(db, &ident(&name), table, column, &existing, record, declared).map_err(|it| it.in_column(&column.name))?;
+            evolve(db, &ident(&name), table, column, &existing, record, declared)
+                .map_err(|it| it.in_column(&column.name))?;
         }
     }
     for (id, column) in table.columns.iter().filter_map(|column| Some((column.id?, column))) {
