@@ -17,6 +17,8 @@
 //! | `file` | `FileSource`, `FileStep` and `FileTarget`: CSV, TSV, JSON and JSON Lines |
 //! | `delta` | `DeltaTarget`, for Delta Lake tables in a folder or on S3 |
 //! | `script` | `ScriptSource`, `ScriptStep` and `ScriptTarget`, which run Rhai |
+//! | `qlik` | `QlikTarget`, and compiles SQLite |
+//! | `databricks` | `DatabricksTarget`, and compiles Arrow |
 //! | `batches` | `postgres::batches`: atomic batches of JSON records, and durable jobs |
 //! | `server` | `server`: the HTTP service, and with `cli` the command `mightyetl serve` |
 //! | `cli` | The `mightyetl` program |
@@ -25,6 +27,8 @@
 #[cfg(feature = "server")]
 pub mod server;
 
+#[cfg(feature = "databricks")]
+pub use mightyetl_connectors::databricks::{self, DatabricksTarget};
 #[cfg(feature = "delta")]
 pub use mightyetl_connectors::delta::{self, DeltaTarget};
 #[cfg(feature = "file")]
@@ -35,6 +39,8 @@ pub use mightyetl_connectors::http::{self, HttpSource, HttpTarget};
 pub use mightyetl_connectors::ldap::{self, LdapSource, LdapTarget};
 #[cfg(feature = "mysql")]
 pub use mightyetl_connectors::mysql::{self, MySqlSource, MySqlTarget};
+#[cfg(feature = "qlik")]
+pub use mightyetl_connectors::qlik::{self, QlikTarget};
 #[cfg(feature = "script")]
 pub use mightyetl_connectors::script::{self, ScriptSource, ScriptStep, ScriptTarget};
 #[cfg(feature = "sql")]
@@ -77,12 +83,29 @@ pub fn registry() -> Registry {
     let registry = (registry.source("script", ScriptSource::checked))
         .step("script", ScriptStep::checked)
         .target("script", ScriptTarget::checked);
+    #[cfg(feature = "qlik")]
+    let registry = registry.target("qlik", QlikTarget::checked);
+    #[cfg(feature = "databricks")]
+    let registry = registry.target("databricks", DatabricksTarget::checked);
     let registry = registry.letter_store("file", Ok::<LetterFile, _>);
     #[cfg(feature = "postgres")]
     let registry = registry.letter_store("postgres", Ok::<PgLetters, _>);
     #[cfg(feature = "kafka")]
     let registry = registry.letter_store("kafka", Ok::<KafkaLetters, _>).staging(KafkaStaging::checked);
-    let optional = ["delta", "file", "http", "kafka", "ldap", "mysql", "postgres", "script", "sql", "sqlite"];
+    let optional = [
+        "databricks",
+        "delta",
+        "file",
+        "http",
+        "kafka",
+        "ldap",
+        "mysql",
+        "postgres",
+        "qlik",
+        "script",
+        "sql",
+        "sqlite",
+    ];
     optional.into_iter().fold(registry, |registry, name| registry.feature(name, name))
 }
 

@@ -1,5 +1,7 @@
 //! Connectors for mightyETL, each behind the feature of its name.
 
+#[cfg(feature = "databricks")]
+pub mod databricks;
 #[cfg(feature = "delta")]
 pub mod delta;
 #[cfg(any(feature = "file", feature = "ldap"))]
@@ -12,6 +14,8 @@ pub mod http;
 pub mod ldap;
 #[cfg(feature = "mysql")]
 pub mod mysql;
+#[cfg(feature = "qlik")]
+pub mod qlik;
 #[cfg(feature = "script")]
 pub mod script;
 #[cfg(feature = "sql")]

@@ -1,5 +1,7 @@
 //! The connectors, against real files and servers.
 
+#[cfg(feature = "databricks")]
+mod databricks;
 #[cfg(feature = "delta")]
 mod delta;
 #[cfg(feature = "file")]
@@ -8,6 +10,8 @@ mod file;
 mod http;
 #[cfg(all(feature = "file", feature = "ldap"))]
 mod ldap;
+#[cfg(feature = "qlik")]
+mod qlik;
 #[cfg(feature = "script")]
 mod script;
 #[cfg(all(feature = "sql", feature = "sqlite"))]
