@@ -22,6 +22,8 @@ pub enum Format {
     Jsonl,
     /// Directory entries, or changes to them: `.ldif`, `.ldf`.
     Ldif,
+    /// Typed columns: `.parquet`. It needs the feature `parquet`.
+    Parquet,
 }
 
 /// A file's name in its three parts: `orders`, `.csv`, `.gz`. The last two may be empty.
@@ -44,12 +46,21 @@ impl Format {
             ".json" => Some(Self::Json),
             ".jsonl" | ".ndjson" => Some(Self::Jsonl),
             ".ldif" | ".ldf" => Some(Self::Ldif),
+            ".parquet" => Some(Self::Parquet),
             _ => None,
         };
-        set.or(named).ok_or_else(|| {
-            Error::config(format!("the name `{}` does not tell the format", path.display()))
-                .with_remedy("set `format` to csv, tsv, json, jsonl or ldif")
-        })
+        match set.or(named) {
+            None => Err(Error::config(format!("the name `{}` does not tell the format", path.display()))
+                .with_remedy("set `format` to csv, tsv, json, jsonl, ldif or parquet")),
+            Some(Self::Parquet) if !cfg!(feature = "parquet") => {
+                Err(Error::config("this build has no Parquet").with_remedy("build with the feature `parquet`"))
+            }
+            Some(Self::Parquet) if !split_name(&name).2.is_empty() => {
+                Err(Error::config("Parquet compresses its own pages, and cannot be gzipped as a whole")
+                    .with_remedy("use a plain `.parquet` file"))
+            }
+            Some(format) => Ok(format),
+        }
     }
 
     /// The separator of a delimited format, where nothing says otherwise.

@@ -1,4 +1,4 @@
-//! CSV, TSV, JSON, JSON Lines and LDIF files, as a source, a step and a target.
+//! CSV, TSV, JSON, JSON Lines, LDIF and Parquet files, as a source, a step and a target.
 
 mod format;
 mod options;

@@ -1,6 +1,6 @@
 //! Reads a source's files into batches, from where the targets are.
 //!
-//! Each file is a lane. A position is the byte offset at which a record ends, with a checksum of the text before it.
+//! Each file is a lane. In text, a position is the byte offset at which a record ends, with a checksum of all before it.
 //! To resume, that text is read again and checked. A size and a time would be quicker, but would refuse a file whose
 //! bad record has been mended, which is the usual reason to resume. Nor can gzip or a pipe seek.
 
@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use super::Format;
 use super::options::Options;
 use super::paths::Input;
-use super::read::{self, Reader, Text};
+use super::read::{self, Records};
 
 /// The lane of the changes that are about the table. No file's name ends in a slash.
 const TABLE_LANE: &str = "table/";
@@ -34,8 +34,7 @@ pub(super) struct Progress {
 
 pub(super) struct Scan {
     inputs: Vec<Input>,
-    options: Options,
-    reader: Box<dyn Reader>,
+    reader: Box<dyn Records>,
     rows: u64,
     /// The size of all files, and of those that have been read.
     total_bytes: u64,
@@ -45,7 +44,7 @@ pub(super) struct Scan {
 impl Scan {
     pub(super) fn new(inputs: Vec<Input>, format: Format, table: TableName, options: Options) -> Self {
         let total_bytes = inputs.iter().filter_map(|input| input.bytes).sum();
-        Self { reader: read::reader(format, table, &options), inputs, options, rows: 0, total_bytes, passed_bytes: 0 }
+        Self { reader: read::records(format, table, &options), inputs, rows: 0, total_bytes, passed_bytes: 0 }
     }
 
     pub(super) fn table_name(&self) -> &TableName {
@@ -62,15 +61,8 @@ impl Scan {
     pub(super) fn survey(&mut self, go_on: impl Fn(u64) -> bool) -> Result<Option<Arc<Table>>> {
         let mut passed = 0;
         for input in self.inputs.iter().filter(|input| input.bytes.is_some()) {
-            let mut text = Text::open(input, &self.options)?;
-            self.reader.begin(&mut text)?;
-            while self.reader.learns() && self.reader.next(&mut text)? {
-                self.reader.learn(text.record()?.0);
-                if !go_on(passed + text.offset()) {
-                    return Ok(None);
-                }
-            }
-            passed += text.offset();
+            let Some(bytes) = self.reader.survey(input, &|bytes| go_on(passed + bytes))? else { return Ok(None) };
+            passed += bytes;
         }
         Ok(Some(self.reader.table().clone()).filter(|_| self.reader.knows_table() && !self.has_pipe()))
     }
@@ -79,15 +71,14 @@ impl Scan {
         self.refuse_missing(from)?;
         self.survey(|_| !out.is_closed())?;
         for (index, input) in self.inputs.clone().iter().enumerate() {
-            let mut text = Text::open(input, &self.options)?;
-            self.reader.begin(&mut text)?;
+            self.reader.begin(input)?;
             if index == 0 {
                 self.tell(Op::Schema, 1, out)?;
                 if from.started_again() {
                     self.tell(Op::Truncate, 2, out)?;
                 }
             }
-            self.read(input, &mut text, from, limits, out)?;
+            self.read(input, from, limits, out)?;
             self.passed_bytes += input.bytes.unwrap_or(0);
         }
         self.tell(Op::Ready, 3, out)?;
@@ -95,17 +86,17 @@ impl Scan {
         out.blocking_send(Ok(Some((Batch::new(TABLE_LANE), done)))).map_err(|_| stopped())
     }
 
-    fn read(&mut self, input: &Input, text: &mut Text, from: &Resume, limits: &Limits, out: &Sender) -> Result<()> {
+    fn read(&mut self, input: &Input, from: &Resume, limits: &Limits, out: &Sender) -> Result<()> {
         let start = from.position(&input.name).map(|position| position.offset);
         // Every target's position is checked on the way, the nearest last in the list.
         let mut held: Vec<_> = from.checkpoints().filter_map(|held| held.get(&input.name)).collect();
         held.sort_by_key(|position| Reverse(position.offset));
         let mut batch = Batch::new(input.name.clone());
         loop {
-            let found = self.reader.next(text)?;
-            let offset = Offset(text.offset(), if found { 0 } else { WHOLE });
+            let found = self.reader.next()?;
+            let offset = Offset(self.reader.offset(), if found { 0 } else { WHOLE });
             while let Some(position) = held.pop_if(|position| position.offset <= offset || !found) {
-                if *position != fingerprinted(offset, text) {
+                if *position != self.fingerprinted(offset) {
                     return Err(Error::fatal(format!("{} has changed in the part that was already read", input.name))
                         .with_remedy("put the earlier file back, or start over with `mightyetl run FILE --again`"));
                 }
@@ -118,21 +109,22 @@ impl Scan {
                 continue;
             }
             if found {
-                let (record, line) = text.record()?;
-                if let Err(error) = self.reader.push(record, line, &mut batch, offset) {
-                    batch.reject(offset, record, error.at(text.place(line)));
-                }
+                self.reader.push(&mut batch, offset)?;
             }
-            let may_wait = input.bytes.is_none() && text.rest().trim_ascii_start().is_empty();
+            let may_wait = input.bytes.is_none() && self.reader.is_drained();
             if !found || may_wait || limits.is_full(&batch) {
-                batch.mark(input.name.clone(), fingerprinted(offset, text));
+                batch.mark(input.name.clone(), self.fingerprinted(offset));
                 batch.set_more_follows(!may_wait);
-                self.send(&mut batch, text.offset(), out)?;
+                self.send(&mut batch, self.reader.bytes(), out)?;
             }
             if !found {
                 return Ok(());
             }
         }
+    }
+
+    fn fingerprinted(&mut self, offset: Offset) -> Position {
+        Position::new(offset, format!("{FINGERPRINT_VERSION}:{:08x}", self.reader.checksum()))
     }
 
     fn send(&self, batch: &mut Batch, offset: u64, out: &Sender) -> Result<()> {
@@ -164,10 +156,6 @@ impl Scan {
                 .with_remedy("put it back, or start over with `mightyetl run FILE --again`")),
         }
     }
-}
-
-fn fingerprinted(offset: Offset, text: &mut Text) -> Position {
-    Position::new(offset, format!("{FINGERPRINT_VERSION}:{:08x}", text.checksum()))
 }
 
 fn stopped() -> Error {

@@ -88,6 +88,9 @@ fn read_all(input: &Input, format: Format, options: &Options) -> Result<Found> {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(Found::nothing()),
         Err(error) => return Err(failed("read", &input.name, &error)),
         Ok(metadata) if !metadata.is_file() => return Err(Error::record("the record's file is not a regular file")),
+        Ok(metadata) if format == Format::Parquet => {
+            return read_parquet(&Input { bytes: Some(metadata.len()), ..input.clone() }, options);
+        }
         Ok(_) => {}
     }
     let (mut reader, is_json) =
@@ -117,6 +120,24 @@ fn read_all(input: &Input, format: Format, options: &Options) -> Result<Found> {
             .with_remedy("name a file of whole entries"));
     }
     Ok(if is_json { Found::Json(objects) } else { Found::Rows(reader.table().clone(), rows) })
+}
+
+fn read_parquet(input: &Input, options: &Options) -> Result<Found> {
+    let (mut reader, mut rows) = (read::records(Format::Parquet, TableName::default(), options), Batch::new("file"));
+    reader.survey(input, &|_| true)?;
+    reader.begin(input)?;
+    while reader.next()? {
+        reader.push(&mut rows, reader.offset().into())?;
+        if (rows.len() as u64) < reader.offset() {
+            return Err(Error::record(format!(
+                "row {} of {} has a value that is not of its type",
+                reader.offset(),
+                input.name
+            )));
+        }
+        Found::check_size(rows.size())?;
+    }
+    Ok(Found::Rows(reader.table().clone(), rows))
 }
 
 /// A bad file is the fault of the one record that names it.

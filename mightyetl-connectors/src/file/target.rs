@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use mightyetl_core::{
     Batch, Checkpoint, Context, Durable, Error, Holds, Part, RelativePath, Result, Target, Template, async_trait,
@@ -15,6 +16,8 @@ use super::write::Style;
 use super::write::store::Store;
 use super::write::writer::{Naming, Writer};
 use super::{Format, blocking};
+#[cfg(feature = "parquet")]
+use crate::warehouse::Spacing;
 
 /// Writes files exactly once, with its checkpoint in a hidden folder beside them.
 ///
@@ -36,8 +39,17 @@ pub struct FileTarget {
     columns: Option<Vec<String>>,
     /// Whether text in CSV that a spreadsheet would run gets a `'` in front. Default: true.
     guard_formulas: Option<bool>,
+    /// The least time between a stream's Parquet files. Default: 10 s.
+    #[serde(default = "default_commit_interval", deserialize_with = "mightyetl_core::config::duration")]
+    #[schemars(with = "String", extend("default" = "10s"))]
+    #[cfg_attr(not(feature = "parquet"), allow(dead_code))]
+    commit_interval: Duration,
     #[serde(skip)]
     session: Option<Session>,
+}
+
+fn default_commit_interval() -> Duration {
+    Duration::from_secs(10)
 }
 
 /// A call that outlives its caller keeps the writer, which a later `open` shuts out.
@@ -45,13 +57,24 @@ pub struct FileTarget {
 struct Session {
     writer: Arc<Mutex<Writer>>,
     pipeline: Context,
+    #[cfg(feature = "parquet")]
+    spacing: Option<Arc<Spacing>>,
 }
 
 impl FileTarget {
     /// Writes to `path`. `{{ table }}` in the file's name gives each table its own, and `.gz` compresses it.
     pub fn new(path: impl Into<RelativePath>) -> Self {
         let (format, overwrite, delimiter, columns, guard_formulas, session) = Default::default();
-        Self { path: path.into(), format, overwrite, delimiter, columns, guard_formulas, session }
+        Self {
+            path: path.into(),
+            format,
+            overwrite,
+            delimiter,
+            columns,
+            guard_formulas,
+            commit_interval: default_commit_interval(),
+            session,
+        }
     }
 
     /// Sets the format, whatever the extension names.
@@ -77,6 +100,11 @@ impl FileTarget {
     /// Sets whether text in CSV that a spreadsheet would run gets a `'` in front. Default: true.
     pub fn guard_formulas(self, guard_formulas: bool) -> Self {
         Self { guard_formulas: Some(guard_formulas), ..self }
+    }
+
+    /// Sets the least time between a stream's Parquet files. Default: 10 s.
+    pub fn commit_interval(self, commit_interval: Duration) -> Self {
+        Self { commit_interval, ..self }
     }
 
     /// Fails if an option is wrong, whatever is on the disk.
@@ -121,10 +149,13 @@ impl FileTarget {
         Ok((Store::new(folder, &name, pipeline.name(), self.overwrite, style.gzip), naming, style))
     }
 
+    fn session(&self) -> Result<&Session> {
+        self.session.as_ref().ok_or_else(|| Error::fatal("the target is not open"))
+    }
+
     /// Has the writer work off the async runtime.
     async fn with_writer(&self, work: impl FnOnce(&mut Writer, &Context) -> Result<()> + Send + 'static) -> Result<()> {
-        let Session { writer, pipeline } =
-            self.session.clone().ok_or_else(|| Error::fatal("the target is not open"))?;
+        let Session { writer, pipeline, .. } = self.session()?.clone();
         blocking(move || work(&mut *writer.lock().map_err(|_| Error::fatal("the file's writer panicked"))?, &pipeline))
             .await
     }
@@ -141,12 +172,25 @@ impl Target for FileTarget {
     async fn open(&mut self, pipeline: &Context) -> Result<Holds> {
         self.session = None;
         let ((store, naming, style), tables) = (self.plan(pipeline)?, pipeline.catalog().tables.clone());
+        #[cfg(feature = "parquet")]
+        let spacing = style.rolls().then(|| Arc::new(Spacing::new(self.commit_interval)));
         let (writer, held) = blocking(move || Writer::open(store, naming, style, &tables)).await?;
-        self.session = Some(Session { writer: Arc::new(Mutex::new(writer)), pipeline: pipeline.clone() });
+        self.session = Some(Session {
+            writer: Arc::new(Mutex::new(writer)),
+            pipeline: pipeline.clone(),
+            #[cfg(feature = "parquet")]
+            spacing,
+        });
         Ok(Holds::Checkpoint(held))
     }
 
     async fn write(&mut self, batch: &Batch) -> Result<()> {
+        #[cfg(feature = "parquet")]
+        if let Some(spacing) = &self.session()?.spacing
+            && batch.iter().any(|change| !change.op().is_notice())
+        {
+            spacing.wrote();
+        }
         let batch = batch.clone();
         self.with_writer(move |writer, pipeline| writer.write(&batch, |change, error| pipeline.reject(change, error)))
             .await
@@ -154,7 +198,17 @@ impl Target for FileTarget {
 
     async fn commit(&mut self, at: &Checkpoint) -> Result<Durable> {
         let at = at.clone();
-        self.with_writer(move |writer, _| writer.commit(&at)).await.map(|()| Durable::now())
+        self.with_writer(move |writer, _| writer.commit(&at)).await?;
+        #[cfg(feature = "parquet")]
+        if let Some(spacing) = &self.session()?.spacing {
+            return Ok(Durable::after(spacing.pause()));
+        }
+        Ok(Durable::now())
+    }
+
+    #[cfg(feature = "parquet")]
+    fn awaited(&mut self, _: mightyetl_core::Awaited) {
+        self.session.iter().flat_map(|session| &session.spacing).for_each(|spacing| spacing.hurry());
     }
 
     fn guards_rows(&self) -> bool {

@@ -278,3 +278,53 @@ impl ArrayBuilder for Builder {
         self
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::warehouse::arrow_text::Texts;
+
+    fn texts(batch: &RecordBatch) -> Vec<Vec<Option<String>>> {
+        let columns: Vec<_> = batch.columns().iter().map(|array| Texts::new(array).unwrap()).collect();
+        let cell = |column: &Texts<'_>, row| column.cell(row, &mut String::new()).unwrap().value().map(Into::into);
+        (0..batch.num_rows()).map(|row| columns.iter().map(|column| cell(column, row)).collect()).collect()
+    }
+
+    /// Canonical text, and now and then a value that the column cannot hold.
+    fn row() -> impl Strategy<Value = [Option<String>; 5]> {
+        [
+            "-?[1-9][0-9]{0,4}",
+            "-?[1-9][0-9]{0,36}\\.[0-9]{2}|0\\.0[0-9]",
+            "\\{([a-c]|\"a b\"|NULL)(,[a-c]|,NULL|,\\{a\\}){0,2}\\}",
+            "\\\\x([0-9a-f]{2}){0,3}z?",
+            "[0-9]{3}[1-9]-0[1-9]-(1[0-9]|31) 1[0-9]:00:59(\\.[0-9]{0,5}[1-9])?\\+00",
+        ]
+        .map(prop::option::of)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(40) })]
+
+        #[test]
+        fn rows_that_pass_the_check_read_back_and_others_leave_no_trace(
+            batches in prop::collection::vec(prop::collection::vec(row(), 0..20), 2),
+        ) {
+            use WarehouseType::*;
+            let list = List { element: Box::new(Text), delimiter: b',' };
+            let types = [Int16, Decimal { precision: 38, scale: 2 }, list, Binary, TimestampTz];
+            let mut columns = Columns::new(["a", "b", "c", "d", "e"].into_iter().zip(types.clone()));
+            for mut rows in batches {
+                rows.retain(|row| {
+                    let fits = types.iter().zip(row).all(|(ty, text)| text.iter().all(|text| ty.check(text).is_ok()));
+                    assert_eq!(columns.push(row.iter().map(|text| text.as_deref().into())).is_ok(), fits);
+                    fits
+                });
+                prop_assert_eq!(columns.len(), rows.len());
+                prop_assert_eq!(texts(&columns.finish()), rows);
+            }
+        }
+    }
+}

@@ -232,7 +232,8 @@ fn write_nanos(ty: &Type, nanos: i128, out: &mut String) -> Result<(), Invalid> 
     if is_span {
         out.extend((nanos < 0).then_some('-'));
         value::write_time(micros, out);
-    } else if [1, 1000].iter().any(|unit| (0..=*unit).contains(&(nanos.abs() - i128::from(i64::MAX) * unit))) {
+    } else if micros.abs() == i128::from(i64::MAX) {
+        // As with dates. The largest count of nanoseconds is a real time, in the year 2262.
         out.push_str(if nanos < 0 { "-infinity" } else { "infinity" });
         return Ok(());
     } else {
@@ -263,7 +264,7 @@ fn write_uuid(bytes: &[u8], out: &mut String) {
     }
 }
 
-/// Parquet calls the parts unsigned, but DuckDB writes negative months and days, and nobody 2³¹ of them.
+/// Parquet calls the parts unsigned, but 2³¹ months or days can only be a negative count.
 fn write_interval(bytes: &[u8], out: &mut String) {
     let [months, days, millis] = [0, 1, 2].map(|part| u32::from_le_bytes(bytes.as_chunks().0[part]));
     value::write_interval(Interval { months: months as i32, days: days as i32, micros: i64::from(millis) * 1000 }, out);

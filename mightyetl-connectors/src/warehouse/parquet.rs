@@ -89,3 +89,24 @@ impl<W: Write> Write for Lent<W> {
         self.0.as_mut().map_or(Ok(()), W::flush)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use mightyetl_core::Cell;
+
+    use super::*;
+    use crate::warehouse::arrow::Columns;
+    use crate::warehouse::types::WarehouseType;
+
+    #[test]
+    fn a_row_group_ends_once_it_is_large() {
+        let mut columns = Columns::new([("text", WarehouseType::Text)]);
+        let plain = properties().set_compression(Compression::UNCOMPRESSED).set_dictionary_enabled(false).build();
+        let mut writer = ParquetWriter::with_properties(io::sink(), columns.schema().clone(), plain).unwrap();
+        columns.push([Cell::Value(&"x".repeat(ROW_GROUP_BYTES / 4))]).unwrap();
+        let batch = columns.finish();
+        (0..5).for_each(|_| writer.write(&batch).unwrap());
+        let (_, metadata) = writer.finish().unwrap();
+        assert!(metadata.row_groups().iter().map(|group| group.num_rows()).eq([4, 1]));
+    }
+}

@@ -84,7 +84,7 @@ impl Encoder for Csv {
         names
     }
 
-    fn fit<'t>(&mut self, table: &'t Arc<Table>, header: &[String]) -> Option<&'t str> {
+    fn fit<'t>(&mut self, table: &'t Arc<Table>, header: &mut Vec<String>) -> Option<&'t str> {
         if self.fitted.as_ref().is_some_and(|fitted| Arc::ptr_eq(fitted, table)) {
             return None;
         }

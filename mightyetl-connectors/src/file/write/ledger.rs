@@ -36,6 +36,9 @@ pub(super) struct Entry {
     pub(super) partial: Option<u64>,
     /// Whether the partial file is complete, and only lacks its name.
     pub(super) whole: bool,
+    /// Whether it is one of a stream's many files, which is never written again, and so need not be remembered.
+    #[serde(default)]
+    pub(super) is_part: bool,
     pub(super) header: Vec<String>,
     pub(super) has_rows: bool,
     /// Its length without the trailer.

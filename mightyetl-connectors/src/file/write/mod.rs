@@ -4,9 +4,12 @@ mod csv;
 mod json;
 mod ldif;
 pub(super) mod ledger;
+#[cfg(feature = "parquet")]
+mod parquet;
 pub(super) mod store;
 pub(super) mod writer;
 
+use std::fs::File;
 use std::sync::Arc;
 
 use mightyetl_core::{Change, Result, Table};
@@ -28,6 +31,9 @@ pub(super) struct Style {
     pub(super) retry: bool,
 }
 
+/// Makes the final file, the last argument, of a header and a whole partial file.
+type Finisher = fn(&[String], &File, &File) -> Result<()>;
+
 /// Writes one file's records.
 trait Encoder: Send + Sync {
     /// The columns that a file is limited to if it begins with this table. Empty if it takes any.
@@ -36,7 +42,7 @@ trait Encoder: Send + Sync {
     }
 
     /// Prepares for a table's changes, and returns a column of it that the header has no place for.
-    fn fit<'t>(&mut self, _table: &'t Arc<Table>, _header: &[String]) -> Option<&'t str> {
+    fn fit<'t>(&mut self, _table: &'t Arc<Table>, _header: &mut Vec<String>) -> Option<&'t str> {
         None
     }
 
@@ -50,6 +56,11 @@ trait Encoder: Send + Sync {
     fn trailer(&self) -> &'static [u8] {
         b""
     }
+
+    /// How its bytes become the final file, if they are not that already.
+    fn finisher(&self) -> Option<Finisher> {
+        None
+    }
 }
 
 impl Style {
@@ -58,7 +69,16 @@ impl Style {
             Format::Csv | Format::Tsv => Box::new(csv::Csv::new(self.clone())),
             Format::Json | Format::Jsonl => Box::new(json::Json::new(self.format == Format::Json, self.finite)),
             Format::Ldif => Box::new(ldif::Ldif::new(self.finite)),
+            #[cfg(feature = "parquet")]
+            Format::Parquet => Box::new(parquet::Spool::new(self.finite)),
+            #[cfg(not(feature = "parquet"))]
+            Format::Parquet => unreachable!("`Format::of` refuses it"),
         }
+    }
+
+    /// Whether each commit of a stream makes new files, because the format cannot be added to.
+    pub(super) fn rolls(&self) -> bool {
+        !self.finite && self.format == Format::Parquet
     }
 
     /// Whether each record says which table it is of, or needs none.

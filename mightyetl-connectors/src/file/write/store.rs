@@ -12,6 +12,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use mightyetl_core::{Error, Result};
 
+use super::Finisher;
 use super::ledger::{Entry, Ledger, Stamp};
 use crate::file::failed;
 
@@ -212,6 +213,16 @@ impl Store {
         Ok(())
     }
 
+    /// Has `finish` make a new partial file of an entry's, which stays until a ledger without it is saved.
+    pub(super) fn convert(&self, entry: &mut Entry, partial: u64, finish: Finisher) -> Result<()> {
+        let from = self.path(entry);
+        entry.partial = Some(partial);
+        let to = self.path(entry);
+        let (old, new) = (File::open(&from).writing(&from)?, File::create(&to).writing(&to)?);
+        finish(&entry.header, &old, &new).map_err(|error| error.context(self.hidden.display()))?;
+        new.sync_data().writing(&to)
+    }
+
     pub(super) fn save(&self, ledger: &Ledger) -> Result<()> {
         let save = || {
             // The ledger may count a file, or be in a folder, whose name is not yet durable.
@@ -235,7 +246,9 @@ impl Store {
                 self.claim(&entry.name, ledger)?;
                 fs::rename(partial, &path).writing(&path)?;
             }
-            ledger.own.extend(path.metadata().ok().map(|found| (entry.name.clone(), Stamp::of(&found))));
+            if !entry.is_part {
+                ledger.own.extend(path.metadata().ok().map(|found| (entry.name.clone(), Stamp::of(&found))));
+            }
         }
         if finished.is_empty() { Ok(()) } else { self.save(ledger) }
     }

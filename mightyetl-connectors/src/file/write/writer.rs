@@ -69,6 +69,8 @@ pub(in crate::file) struct Writer {
     /// The output that each table goes to now.
     routes: HashMap<TableName, usize>,
     held_bytes: usize,
+    #[cfg(feature = "parquet")]
+    history: crate::warehouse::history::History,
 }
 
 impl Writer {
@@ -77,8 +79,12 @@ impl Writer {
         if style.format == Format::Ldif {
             tables.iter().try_for_each(|table| RowEntries::check(table))?;
         }
+        if style.rolls() && !naming.is_per_table() {
+            return Err(Error::config("a change stream in Parquet has files for each table")
+                .with_remedy("put {{ table }} into the file's name in `path`, as in out/{{ table }}.parquet"));
+        }
         let ledger = store.load()?;
-        if style.retry || !ledger.files.is_empty() || ledger.checkpoint()?.is_finished() {
+        if style.retry || style.rolls() || !ledger.files.is_empty() || ledger.checkpoint()?.is_finished() {
             return Ok(());
         }
         if naming.is_per_table() {
@@ -106,7 +112,22 @@ impl Writer {
             false => (naming, ledger.files.iter().map(output).collect(), Vec::new()),
         };
         let epoch = held.epoch();
-        Ok((Self { store, naming, style, ledger, epoch, outputs, aside, routes: HashMap::new(), held_bytes: 0 }, held))
+        Ok((
+            Self {
+                store,
+                naming,
+                style,
+                ledger,
+                epoch,
+                outputs,
+                aside,
+                routes: HashMap::new(),
+                held_bytes: 0,
+                #[cfg(feature = "parquet")]
+                history: Default::default(),
+            },
+            held,
+        ))
     }
 
     /// Takes a batch, and gives `reject` each change that its format cannot hold.
@@ -118,6 +139,11 @@ impl Writer {
         if !self.style.retry {
             self.refuse_other_style()?;
         }
+        #[cfg(feature = "parquet")]
+        let history =
+            self.style.rolls().then(|| super::parquet::history(&mut self.history, batch, &reject)).transpose()?;
+        #[cfg(feature = "parquet")]
+        let batch = history.as_ref().unwrap_or(batch);
         let mut latest: Option<(&Arc<Table>, usize)> = None;
         for change in batch {
             let (op, table) = (change.op(), change.table());
@@ -149,12 +175,13 @@ impl Writer {
     pub(in crate::file) fn commit(&mut self, at: &Checkpoint) -> Result<()> {
         if std::mem::replace(&mut self.epoch, at.epoch()) != at.epoch() {
             // A list of rows starts over. A stream's file is history, to which the new copy is added.
-            self.outputs.retain(|output| output.entry.partial.is_none());
+            self.outputs.retain(|output| output.entry.partial.is_none() || output.entry.is_part);
             self.routes.clear();
         }
-        let finishes =
-            self.style.retry || self.style.finite && at.is_finished() && !self.ledger.checkpoint()?.is_finished();
-        if self.style.retry {
+        let finishes = self.style.retry
+            || self.style.rolls()
+            || self.style.finite && at.is_finished() && !self.ledger.checkpoint()?.is_finished();
+        if self.style.retry || self.style.rolls() {
             self.outputs.retain(|output| output.entry.has_rows);
         } else if finishes {
             if self.outputs.is_empty() && !self.naming.is_per_table() {
@@ -169,6 +196,12 @@ impl Writer {
         for output in self.outputs.iter_mut().filter(|output| output.changed) {
             self.store.seal(&mut output.entry, output.encoder.trailer())?;
             output.changed = false;
+        }
+        for output in self.outputs.iter_mut().filter(|_| finishes) {
+            if let Some(finish) = output.encoder.finisher() {
+                self.ledger.partials += 1;
+                self.store.convert(&mut output.entry, self.ledger.partials, finish)?;
+            }
         }
         let partials = |ledger: &Ledger| ledger.files.iter().map(|entry| entry.partial).collect::<Vec<_>>();
         let earlier = partials(&self.ledger);
@@ -231,7 +264,17 @@ impl Writer {
             output.entry.header = output.encoder.header(table);
             output.begin();
         }
-        let Some(column) = output.encoder.fit(table, &output.entry.header) else { return Ok(index) };
+        let Some(column) = output.encoder.fit(table, &mut output.entry.header) else { return Ok(index) };
+        if self.style.rolls() {
+            self.add(self.name(&table.name), &table.name)?;
+            return self.prepare(table);
+        }
+        if self.style.format == Format::Parquet {
+            return Err(Error::fatal(format!("a column changes after {} is begun", output.entry.name))
+                .in_table(&table.name)
+                .in_column(column)
+                .with_remedy("give it one type in a `cast` step, or write JSON Lines, and run with `--again`"));
+        }
         if self.style.finite {
             return Err(Error::fatal(format!("a column appears after the header of {} is written", output.entry.name))
                 .in_table(&table.name)
@@ -254,7 +297,7 @@ impl Writer {
         let takes = |output: &Output| output.entry.table.as_ref().is_none_or(|own| *own == name);
         match self.outputs.iter().rposition(takes) {
             Some(index) => Ok(*self.routes.entry(table.clone()).or_insert(index)),
-            None if self.naming.is_per_table() || self.outputs.is_empty() => self.add(self.naming.name(&name), table),
+            None if self.naming.is_per_table() || self.outputs.is_empty() => self.add(self.name(table), table),
             // A step may give rows another table than was announced.
             None if !self.outputs.iter().any(Output::is_begun) => {
                 self.outputs[0].entry.table = Some(name);
@@ -265,14 +308,23 @@ impl Writer {
         }
     }
 
+    /// The name of a table's next file. A stream's files sort in the order of their changes.
+    fn name(&self, table: &TableName) -> String {
+        match self.style.rolls() {
+            true => self.naming.sibling(format_args!("{:010}", self.ledger.partials + 1)).name(&table.to_string()),
+            false => self.naming.name(&table.to_string()),
+        }
+    }
+
     fn entry(&mut self, name: String, table: &TableName) -> Entry {
-        let is_partial = self.style.finite || self.style.retry;
+        let is_partial = self.style.finite || self.style.retry || self.style.rolls();
         self.ledger.partials += u64::from(is_partial);
         Entry {
             name,
             table: (self.naming.is_per_table() || !self.style.names_tables()).then(|| table.to_string()),
             partial: is_partial.then_some(self.ledger.partials),
             whole: false,
+            is_part: self.style.rolls(),
             header: Vec::new(),
             has_rows: false,
             bytes: 0,

@@ -3,6 +3,10 @@
 mod layouts;
 mod ldif;
 mod ldif_target;
+#[cfg(feature = "parquet")]
+mod parquet;
+#[cfg(feature = "parquet")]
+mod parquet_target;
 mod source;
 mod step;
 mod target;

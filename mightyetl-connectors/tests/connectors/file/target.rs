@@ -14,9 +14,9 @@ use serde_json::Value;
 use super::*;
 
 /// A finite source of a batch a commit, which fails at its end unless it `finishes`.
-struct Rows {
-    script: Script,
-    finishes: bool,
+pub(super) struct Rows {
+    pub(super) script: Script,
+    pub(super) finishes: bool,
 }
 
 #[async_trait]
@@ -31,12 +31,12 @@ impl Source for Rows {
     }
 }
 
-fn table(name: &str, columns: &[&str]) -> Arc<Table> {
+pub(super) fn table(name: &str, columns: &[&str]) -> Arc<Table> {
     let columns = columns.iter().map(|name| Column::new(*name, Type::Text));
     Arc::new(Table::new(TableName::new("", name), columns).with_key([0]))
 }
 
-fn script(changes: &[(Op, &Arc<Table>, &[&str])]) -> Script {
+pub(super) fn script(changes: &[(Op, &Arc<Table>, &[&str])]) -> Script {
     let batches = changes.iter().zip(1..).map(|((op, table, cells), offset)| {
         let mut batch = Batch::new("log");
         batch.push(*op, table, offset, cells.iter().copied()).unwrap();
@@ -45,7 +45,7 @@ fn script(changes: &[(Op, &Arc<Table>, &[&str])]) -> Script {
     Script(batches.collect())
 }
 
-fn finite(changes: &[(Op, &Arc<Table>, &[&str])], finishes: bool, target: FileTarget) -> Pipeline {
+pub(super) fn finite(changes: &[(Op, &Arc<Table>, &[&str])], finishes: bool, target: FileTarget) -> Pipeline {
     Pipeline::new("test", Rows { script: script(changes), finishes }).to(target)
 }
 
