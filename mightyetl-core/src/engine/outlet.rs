@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::state::{self, StateFile};
-use crate::{Checkpoint, Context, Holds, Result, Target};
+use crate::{Awaited, Checkpoint, Context, Holds, Result, Target};
 
 pub(crate) struct Outlet {
     pub(crate) target: Box<dyn Target>,
@@ -60,6 +60,7 @@ impl Outlet {
 
     /// Replaces the checkpoint of an open target, outside any writer. The `letters` of a context are saved with it.
     pub(super) async fn reset(&mut self, checkpoint: &Checkpoint, letters: Option<&Context>) -> Result<()> {
+        self.target.awaited(Awaited::Flush);
         self.target.commit(checkpoint).await?.await?;
         if let Some(context) = letters {
             context.save_rejected().await?;
