@@ -11,6 +11,8 @@ mod debezium;
 mod debezium_mysql;
 #[cfg(all(feature = "file", feature = "http", feature = "script", feature = "sql"))]
 mod declarative;
+#[cfg(feature = "delta")]
+mod delta;
 #[cfg(feature = "full")]
 mod ease;
 mod exactly_once;
@@ -37,4 +39,5 @@ mod staged;
 mod standby;
 mod steps;
 mod support;
+mod throttled;
 mod topics;

@@ -1,21 +1,15 @@
 //! Replaying the output gives the source's tables, wherever the copy or the stream was broken off.
-//!
-//! Beside Kafka the pipeline prints to a pipe. It so goes only as far as the test has read, which puts each fault in
-//! the phase that it is meant for on a machine of any speed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, BufRead, BufReader};
-use std::sync::mpsc::{self, Receiver};
-use std::thread::{self, sleep};
-use std::time::Duration;
 
 use fastrand::Rng;
-use mightyetl_test_servers::{Kafka, Postgres, Proxy, eventually};
+use mightyetl_test_servers::{Kafka, Postgres, Proxy};
 use serde_json::Value;
 
 use crate::consumer::events;
 use crate::load::under_load;
-use crate::support::{Job, Running, kafka_target};
+use crate::support::{Job, kafka_target};
+use crate::throttled::Throttled;
 
 const ROWS: u32 = 5000;
 
@@ -60,50 +54,6 @@ fn transaction(rng: &mut Rng) -> String {
         }
     };
     (0..count).map(statement).collect::<Vec<_>>().join(";")
-}
-
-struct Throttled {
-    running: Running,
-    lines: Receiver<String>,
-}
-
-impl Throttled {
-    fn start(job: &Job) -> Self {
-        let ((reader, writer), (sender, lines)) = (io::pipe().unwrap(), mpsc::sync_channel(0));
-        thread::spawn(move || {
-            BufReader::new(reader).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
-        });
-        Self { running: job.start_with("run", |command| _ = command.stdout(writer)), lines }
-    }
-
-    fn next(&self) -> Value {
-        let line = self.lines.recv_timeout(Duration::from_secs(120));
-        serde_json::from_str(&line.unwrap_or_else(|_| panic!("no output: {}", self.running.stderr()))).unwrap()
-    }
-
-    /// Lets `count` changes pass, and says whether the last was part of the copy.
-    fn pass(&self, count: usize) -> bool {
-        (1..count).for_each(|_| _ = self.next());
-        matches!(self.next()["op"].as_str(), Some("read" | "truncate"))
-    }
-
-    /// Lets the pipeline run until it has noticed a broken link, and then until it delivers again.
-    fn recover(&mut self) {
-        eventually("the broken link to be noticed", || {
-            self.running.assert_alive();
-            let noticed = || self.running.stderr().contains("trying again");
-            while !noticed() && self.lines.recv_timeout(Duration::from_millis(20)).is_ok() {}
-            noticed()
-        });
-        // More than the pipe can have held.
-        self.pass(1000);
-    }
-
-    fn kill(mut self, after_ms: u64) {
-        sleep(Duration::from_millis(after_ms));
-        self.running.assert_alive();
-        self.running.kill();
-    }
 }
 
 /// The rows that the events leave, as sorted JSON.
