@@ -1,9 +1,10 @@
 """Serves minilake on loopback until its input ends, and prints its address.
 
 Its APIs for files, statements and the catalog are as they come. What its SQL lacks is put in front of its engine:
-CREATE VOLUME, COPY INTO, Databricks's dialect, and the answer to a query of a missing table.
+CREATE VOLUME, COPY INTO, Databricks's dialect, results as text, and the answer to a query of a missing table.
 """
 
+import base64
 import logging
 import os
 import re
@@ -38,6 +39,12 @@ async def translated(warehouse, sql, *rest):
         raise
 
 
+def text(value):
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return None if value is None else str(value)
+
+
 async def refused(request, error):
     if error.error_code != "TABLE_OR_VIEW_NOT_FOUND":
         return await usual(request, error)
@@ -45,7 +52,8 @@ async def refused(request, error):
     return JSONResponse({"statement_id": "missing", "status": status})
 
 
-logging.getLogger("sqlglot").setLevel(logging.ERROR)
+logging.disable()
+sql_statements._format_value = text
 sql_statements._execute_sql_real_typed = translated
 app = create_app()
 usual = app.exception_handlers[DatabricksError]

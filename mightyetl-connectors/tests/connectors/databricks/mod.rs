@@ -161,9 +161,10 @@ async fn the_trial_passes_on_minilake() {
     let folder = tempfile::tempdir().unwrap();
     let mut python = Command::new(mightyetl_test_servers::installed("python").join("python"));
     python.args(["-I", "-c", include_str!("minilake.py")]).stdin(Stdio::piped()).stdout(Stdio::piped());
-    // With a folder for DuckDB's extensions it downloads none.
+    // These keep it from downloading DuckDB's extensions, starting Jupyter and asking Docker for an image.
+    python.envs([("MINILAKE_NOTEBOOK", "0"), ("MINILAKE_SPARK_PREWARM", "0"), ("TZ", "UTC")]);
     python.envs(["MINILAKE_DATA_DIR", "MINILAKE_DUCKDB_EXTENSION_DIR"].map(|name| (name, folder.path())));
-    let mut minilake = python.env("MINILAKE_NOTEBOOK", "0").env("TZ", "UTC").spawn().unwrap();
+    let mut minilake = python.spawn().unwrap();
     let host = BufReader::new(minilake.stdout.take().unwrap()).lines().next().unwrap().unwrap();
 
     let home = Url::parse(&host).unwrap();

@@ -167,6 +167,35 @@ async fn a_table_that_is_emptied_for_a_copy_keeps_its_file() {
     assert_eq!(tenant.loaded(APP, "a.csv"), ["id\n1\n", "id\n2\n"]);
 }
 
+#[cfg(feature = "sql")]
+#[tokio::test]
+async fn follows_postgres_through_a_copy_changes_a_retry_and_a_new_start() {
+    let (tenant, state) = (Tenant::start().await, tempdir().unwrap());
+    let db = mightyetl_test_servers::Postgres::shared().database();
+    let name = mightyetl_test_servers::unique("qlik");
+    let pipeline = |refused: &'static str| {
+        let step = mightyetl_core::filter(move |change| match change.after().and_then(|row| row.cell(0).value()) {
+            Some(id) if id == refused => Err(Error::record("refused")),
+            _ => Ok(true),
+        });
+        let pipeline = Pipeline::new(&name, mightyetl_pg::PgSource::new(db.url())).state(state.path()).transform(step);
+        pipeline.to(uploader(&tenant)).dead_letters(Default::default()).until_caught_up()
+    };
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, big text); ALTER TABLE t ALTER big SET STORAGE EXTERNAL");
+    db.execute("CREATE TABLE empty (id int PRIMARY KEY); INSERT INTO t VALUES (1, repeat('x', 5000))");
+    pipeline("").run().await.unwrap();
+    db.execute("UPDATE t SET id = 2; INSERT INTO t VALUES (3, 'c')");
+    pipeline("3").run().await.unwrap();
+    assert_eq!(pipeline("").retry().await.unwrap().delivered, 1);
+    db.execute("DELETE FROM t WHERE id = 2");
+    pipeline("").again().run().await.unwrap();
+    pipeline("").remove().await.unwrap();
+
+    let short: Vec<_> = tenant.loaded(APP, "t.csv").iter().map(|file| file.replace(&"x".repeat(5000), "x")).collect();
+    assert_eq!(short, ["id,big\n1,x\n", "id,big\n2,x\n", "id,big\n2,x\n3,c\n", "id,big\n3,c\n"]);
+    assert_eq!(tenant.loaded(APP, "empty.csv")[0], "id\n");
+}
+
 #[tokio::test]
 async fn a_job_that_runs_again_replaces_its_rows() {
     let (tenant, state, ids) = (Tenant::start().await, tempdir().unwrap(), table("ids", []));
