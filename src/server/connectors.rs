@@ -11,14 +11,45 @@ use crate::{Registry, Result};
 struct About {
     name: &'static str,
     display_name: &'static str,
-    docs: &'static str,
-    uses_network: bool,
+    /// Its page under `docs/`.
+    page: &'static str,
+    reach: Reach,
+    /// What the tests run it against.
+    run_against: &'static str,
 }
 
-const BUILT_IN: [About; 3] = [
-    About { name: "kafka", display_name: "Apache Kafka", docs: "docs/kafka.md", uses_network: true },
-    About { name: "postgres", display_name: "PostgreSQL", docs: "docs/replica.md", uses_network: true },
-    About { name: "stdout", display_name: "Standard output", docs: "docs/descriptor.md", uses_network: false },
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    Local,
+    Network,
+    /// A service that no test has an account for.
+    Hosted,
+}
+
+const fn about(
+    name: &'static str,
+    display_name: &'static str,
+    page: &'static str,
+    reach: Reach,
+    run_against: &'static str,
+) -> About {
+    About { name, display_name, page, reach, run_against }
+}
+
+const BUILT_IN: [About; 13] = [
+    about("databricks", "Databricks", "databricks", Reach::Hosted, "a local stand-in and the minilake emulator"),
+    about("delta", "Delta Lake", "delta", Reach::Network, "a local folder and MinIO, read by deltalake and DuckDB"),
+    about("file", "Files", "files", Reach::Local, "local files"),
+    about("http", "HTTP", "http", Reach::Network, "local HTTP servers"),
+    about("kafka", "Apache Kafka", "kafka", Reach::Network, "an Apache Kafka broker"),
+    about("ldap", "LDAP", "ldap", Reach::Network, "an OpenLDAP server"),
+    about("mysql", "MySQL", "mysql-target", Reach::Network, "MySQL and MariaDB servers"),
+    about("postgres", "PostgreSQL", "replica", Reach::Network, "PostgreSQL servers"),
+    about("qlik", "Qlik Sense", "qlik", Reach::Hosted, "a local stand-in"),
+    about("script", "Script", "scripts", Reach::Local, "its embedded Rhai engine"),
+    about("snowflake", "Snowflake", "snowflake", Reach::Hosted, "a local stand-in and the snowduck emulator"),
+    about("sqlite", "SQLite", "sql", Reach::Local, "SQLite files"),
+    about("stdout", "Standard output", "descriptor", Reach::Local, "the program's own output"),
 ];
 
 /// The connectors that an env file of the Java service may switch on, by their types here.
@@ -65,9 +96,14 @@ fn row(name: &str, schema: &Value, enabled: bool) -> Value {
             "client": "mightyetl",
             "plannedPath": format!("a pipeline's target of type `{name}`"),
             "driverOnClasspath": true,
-            "docs": about.map(|about| about.docs),
+            "docs": about.map(|about| format!("docs/{}.md", about.page)),
             "mode": "live",
-            "networkIo": about.map(|about| about.uses_network),
+            "networkIo": about.map(|about| about.reach != Reach::Local),
+            "runAgainst": about.map(|about| match about.reach {
+                Reach::Hosted => format!("{}; never the live service", about.run_against),
+                Reach::Local | Reach::Network => about.run_against.into(),
+            }),
+            "metLiveService": about.map(|about| about.reach != Reach::Hosted),
         },
     })
 }
@@ -113,5 +149,16 @@ mod tests {
         ]);
         assert_eq!(json!(rows), expected);
         assert_eq!(catalog["connectors"][2]["optionalConfigKeys"], json!(["mode"]));
+        let met = |row: usize| catalog["connectors"][row]["integration"]["metLiveService"].as_bool();
+        assert_eq!((met(1), met(2)), (Some(true), Some(false)));
+    }
+
+    #[test]
+    fn every_built_in_target_names_a_page_that_is_there() {
+        let catalog = catalog(&Config::from_iter([("UNUSED", "")]), &crate::registry()).unwrap();
+        for row in catalog["connectors"].as_array().unwrap() {
+            let page = row["integration"]["docs"].as_str().unwrap_or("no page");
+            assert!(std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(page).is_file(), "{}: {page}", row["id"]);
+        }
     }
 }

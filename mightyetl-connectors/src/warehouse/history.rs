@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::fmt::Write;
 use std::sync::Arc;
 
-use mightyetl_core::{Batch, Cell, Change, Column, Error, Lane, Op, Result, Table, TableName, Type, value};
+use mightyetl_core::value::{Timestamp, write_timestamp};
+use mightyetl_core::{Batch, Cell, Change, Column, Error, Lane, Op, Result, Table, TableName, Type};
 use serde_json::{Map, Value};
 
 const ADDED: [(&str, Type); 6] = [
@@ -85,8 +86,8 @@ impl History {
 
 fn timestamp(epoch_us: i64) -> String {
     const DAY: i64 = 86_400_000_000;
-    let (year, month, day) = value::civil(epoch_us.div_euclid(DAY) as i32);
-    let (seconds, micros) = (epoch_us.rem_euclid(DAY) / 1_000_000, epoch_us.rem_euclid(1_000_000));
-    let (hour, minute, second) = (seconds / 3600, seconds / 60 % 60, seconds % 60);
-    format!("{year:04}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}.{micros:06}+00")
+    let mut text = String::new();
+    let at = Timestamp { days: epoch_us.div_euclid(DAY) as i32, micros: epoch_us.rem_euclid(DAY) };
+    write_timestamp(at, "+00", &mut text);
+    text
 }

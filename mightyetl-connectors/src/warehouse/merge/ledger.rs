@@ -118,11 +118,13 @@ impl Ledger {
     }
 
     pub(super) async fn save(&mut self) -> Result<()> {
-        match self.swap().await? {
-            true => Ok(()),
-            false => Err(Error::fatal("another instance of the pipeline has taken over the warehouse's tables")
-                .with_remedy("run one instance, or give each pipeline a name of its own")),
-        }
+        if self.swap().await? { Ok(()) } else { Err(taken_over()) }
+    }
+
+    /// Whether the stored head has this writer's stamp.
+    pub(super) async fn is_current(&self) -> Result<bool> {
+        let query = format!("SELECT count(*) FROM {} WHERE {}", self.table(), self.is_stamped());
+        Ok(number(&self.warehouse.execute(&query).await?) > 0)
     }
 
     /// A condition that holds until the next save, by whomever.
@@ -186,8 +188,7 @@ impl Ledger {
         let updated = self.warehouse.execute(&update).await?;
         self.stamp = Some(stamp);
         // The repeat of a statement whose answer was lost updates nothing.
-        let ask = format!("SELECT count(*) FROM {table} WHERE {}", self.is_stamped());
-        Ok(number(&updated) > 0 || number(&self.warehouse.execute(&ask).await?) > 0)
+        Ok(number(&updated) > 0 || self.is_current().await?)
     }
 
     async fn insert(&self, item: &str, content: &(impl Serialize + Sync)) -> Result<()> {
@@ -243,6 +244,11 @@ pub(super) fn decode<T: DeserializeOwned>(stored: &str) -> Result<T> {
         other => Err(Error::fatal(format!("the table {LEDGER} has format {other}, unknown to this release"))
             .with_remedy("run the release of mightyETL that wrote it, or a later one")),
     }
+}
+
+pub(super) fn taken_over() -> Error {
+    Error::fatal("another instance of the pipeline has taken over the warehouse's tables")
+        .with_remedy("run one instance, or give each pipeline a name of its own")
 }
 
 fn damaged() -> Error {

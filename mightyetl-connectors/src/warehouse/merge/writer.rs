@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use futures_util::future::try_join_all;
 use mightyetl_core::{Batch, Cell, Change, Checkpoint, Context, Durable, Error, Op, Result, Table};
 
-use super::ledger::{LEDGER, Ledger, Task, Work, number};
+use super::ledger::{LEDGER, Ledger, Task, Work, number, taken_over};
 use super::plan::{Load, Planner, folded, has_rows, shared_table};
 use super::sql::Sql;
 use super::{Options, Warehouse};
@@ -139,6 +139,8 @@ impl Writer {
         let (warehouse, layout, sql) = (&*self.warehouse, &self.ledger.layouts[&task.layout], self.sql(&task.layout));
         let table = &sql.table;
         Ok(match &task.work {
+            // The statement itself can have no fence.
+            Work::Drop if !self.ledger.is_current().await? => return Err(taken_over()),
             Work::Drop => vec![format!("DROP TABLE IF EXISTS {table}")],
             Work::Create => vec![sql.create()],
             Work::Extend => {
@@ -171,6 +173,17 @@ fn check_change(change: Change<'_>, key: &[usize], mode: Mode, warehouse: &dyn W
     if mode == Mode::Mirror && key.is_empty() && (before.is_some() || change.op() == Op::Update) {
         return Err(Error::record("a row of a table without a key cannot be found again in the warehouse")
             .with_remedy("give the table a primary key, set `merge_keys`, or keep its history in append mode"));
+    }
+    let own_key = &change.table().key;
+    if change.op() == Op::Update
+        && before.is_none()
+        && !own_key.is_empty()
+        && key.iter().any(|it| !own_key.contains(it))
+    {
+        return Err(Error::record(
+            "the update may have changed `merge_keys`, and the source did not send their old values",
+        )
+        .with_remedy("remove `merge_keys`, or have the source send old rows, as with REPLICA IDENTITY FULL"));
     }
     check_key(change, key)?;
     for (index, column) in change.table().columns.iter().enumerate() {

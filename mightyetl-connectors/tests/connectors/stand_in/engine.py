@@ -1,11 +1,13 @@
 """Answers each line of [dialect, sql] with a line of {"Ok": rows} or {"Err": message}."""
 
 import json
+import logging
 import sys
 
 import duckdb
 import sqlglot
 
+logging.getLogger("sqlglot").setLevel(logging.ERROR)
 db = duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1})
 db.execute("SET TimeZone = 'UTC'")
 
