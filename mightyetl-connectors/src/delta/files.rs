@@ -75,7 +75,9 @@ impl Sink {
         let (content, metadata) = writer.finish()?;
         let (path, size) = (format!("{OURS}{}.parquet", unique()), content.len() as u64);
         // The name is new, so only this very write can have taken it.
-        self.folder.create(&path, content.into())?;
+        if !self.folder.create(&path, content.into())? && !self.folder.has(&path)? {
+            return Err(Error::transient(format!("the upload of {path} clashed with an earlier attempt")));
+        }
         self.stored.push(DataFile { path, size, stats: Some(statistics(&schema, &metadata).to_string()) });
         Ok(())
     }

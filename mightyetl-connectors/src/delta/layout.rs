@@ -130,9 +130,7 @@ impl Layout {
         }
         let mut next = self.clone();
         // The old type of a column that is filled anew does not matter.
-        let is_moot = |it: &Alteration| {
-            matches!(it, Alteration::Retype { column, .. } if alterations.contains(&Alteration::Fill(*column)))
-        };
+        let is_moot = |it: &Alteration| matches!(it, Alteration::Retype { column, .. } if alterations.contains(&Alteration::Fill(*column)));
         for alteration in alterations.iter().filter(|it| rows != Rows::History && !is_moot(it)) {
             next.alter(alteration, table, rows)?;
         }

@@ -38,6 +38,9 @@ pub(super) struct Record {
     pub(super) number: i64,
     /// Whether all of its rows are the pipeline's.
     pub(super) loaded: bool,
+    /// Whether they were written in append mode.
+    #[serde(default)]
+    pub(super) is_history: bool,
     /// What that entry does to it, until that is known to be done.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) intent: Option<Intent>,

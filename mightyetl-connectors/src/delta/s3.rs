@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mightyetl_core::{Error, Result};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential, S3ConditionalPut};
-use object_store::{RetryConfig, StaticCredentialProvider};
+use object_store::{ClientConfigKey, RetryConfig, StaticCredentialProvider};
 use schemars::JsonSchema;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
@@ -67,12 +67,12 @@ impl S3 {
     }
 
     fn complete(&self, mut builder: AmazonS3Builder) -> Result<AmazonS3Builder> {
-        let in_environment = [
-            Key::AccessKeyId,
-            Key::WebIdentityTokenFile,
-            Key::ContainerCredentialsRelativeUri,
-            Key::ContainerCredentialsFullUri,
-        ];
+        // Short of any of these, the client would ask the metadata service.
+        let has = |key| builder.get_config_value(&key).is_some();
+        let is_in_environment = has(Key::AccessKeyId)
+            || has(Key::WebIdentityTokenFile) && has(Key::RoleArn)
+            || has(Key::ContainerCredentialsRelativeUri)
+            || has(Key::ContainerCredentialsFullUri) && has(Key::ContainerAuthorizationTokenFile);
         match (&self.access_key_id, &self.secret_access_key) {
             (Some(id), Some(secret)) => {
                 let credential = AwsCredential {
@@ -87,8 +87,7 @@ impl S3 {
                 }
                 builder = builder.with_credentials(Arc::new(StaticCredentialProvider::new(credential)));
             }
-            (None, None) if self.instance_role => {}
-            (None, None) if in_environment.iter().any(|key| builder.get_config_value(key).is_some()) => {}
+            (None, None) if self.instance_role || is_in_environment => {}
             _ => {
                 return Err(Error::config("there are no credentials for S3").with_remedy(
                     "set `access_key_id` and `secret_access_key` under `s3`, or on EC2 `instance_role: true`",
@@ -106,6 +105,8 @@ impl S3 {
         if let Some(region) = &self.region {
             builder = builder.with_region(region);
         }
+        // The client's own 30 s are too few for a data file on a slow link.
+        builder = builder.with_config(Key::Client(ClientConfigKey::Timeout), "5m");
         // The engine goes on trying, and says so in the status.
         let retry = RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
         Ok(builder.with_conditional_put(S3ConditionalPut::ETagMatch).with_retry(retry))

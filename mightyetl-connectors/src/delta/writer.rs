@@ -177,13 +177,15 @@ fn table<'t>(
 ) -> Result<&'t mut Open> {
     if !tables.contains_key(name) {
         let log = options.load(ledger, &place(name))?;
-        tables.insert(name.clone(), Open::new(log, claim(ledger, name)?, options));
+        let record = claim(ledger, name, &log, options.mode)?;
+        tables.insert(name.clone(), Open::new(log, record, options));
     }
     Ok(tables.get_mut(name).expect("it is open by now"))
 }
 
-/// The table's record. Some disks ignore case, and a VACUUM of one table would remove any that is inside its folder.
-fn claim<'l>(ledger: &'l mut Ledger, name: &TableName) -> Result<&'l Record> {
+/// The table's record, unless writing to it could damage it or another.
+fn claim<'l>(ledger: &'l mut Ledger, name: &TableName, log: &Log, mode: Mode) -> Result<&'l Record> {
+    // Some disks ignore case, and a VACUUM of one table would remove any that is inside its folder.
     let folded = |place: &str| place.to_lowercase() + "/";
     let own = folded(&place(name));
     let clashes = |other: &str| own.starts_with(other) || other.starts_with(&own);
@@ -192,7 +194,14 @@ fn claim<'l>(ledger: &'l mut Ledger, name: &TableName) -> Result<&'l Record> {
         return Err(Error::fatal(format!("its folder cannot be kept apart from that of {}", other.name))
             .with_remedy("add a `rename` step for one"));
     }
-    Ok(ledger.entry.tables.entry(place(name)).or_insert_with(|| Record { name: name.clone(), ..Record::default() }))
+    let new = || Record { name: name.clone(), is_history: mode == Mode::Append, ..Record::default() };
+    let record = ledger.entry.tables.entry(place(name)).or_insert_with(new);
+    if record.is_history != (mode == Mode::Append) && !log.files.is_empty() {
+        return Err(Error::fatal("the Delta table was written in the other `mode`")
+            .with_remedy("set `mode` back, or write to another `path`"));
+    }
+    record.is_history = mode == Mode::Append;
+    Ok(record)
 }
 
 fn within<T>(table: &TableName, result: Result<T>) -> Result<T> {
@@ -233,7 +242,7 @@ pub(super) fn check(options: Options) -> Result<Vec<Error>> {
     let is_new = ledger.checkpoint()?.is_none();
     let mut check = |table: &Table| {
         let log = options.load(&ledger, &place(&table.name))?;
-        let is_shared = !claim(&mut ledger, &table.name)?.loaded && !log.files.is_empty();
+        let is_shared = !claim(&mut ledger, &table.name, &log, options.mode)?.loaded && !log.files.is_empty();
         if is_shared && options.existing_rows == ExistingRows::Refuse && is_new && options.pipeline.catalog().finite {
             return Err(ExistingRows::refusal());
         }

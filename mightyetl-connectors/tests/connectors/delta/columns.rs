@@ -99,6 +99,9 @@ async fn a_history_keeps_what_was_sent_under_each_definition() {
     }
     let ends = |row: &String| format!("{} {}", row.split(",insert").next().unwrap(), row.rsplit(',').next().unwrap());
     assert_eq!(Vec::from_iter(lake.rows("t").await.iter().map(ends)), ["1,7 -", "2,2024-05-01 -", "3,- 2024-05-02"]);
+
+    let as_mirror = commit(&mut opened(lake.target()).await, &[batch(&pairs("t"), &[(Op::Delete, "1,?")])]).await;
+    assert!(as_mirror.unwrap_err().cause().contains("other `mode`"));
 }
 
 #[tokio::test]

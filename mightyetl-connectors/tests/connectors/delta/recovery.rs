@@ -6,7 +6,7 @@ use mightyetl_connectors::delta::S3;
 use mightyetl_core::testkit::{Contents, Guarantee, Script, check_target};
 use mightyetl_core::{Holds, Offset, Pipeline};
 use mightyetl_test_servers::S3 as Server;
-use object_store::aws::AmazonS3Builder;
+use object_store::aws::{AmazonS3, AmazonS3Builder};
 
 use super::*;
 
@@ -22,6 +22,12 @@ fn bucket(name: &str, secret: &str) -> DeltaTarget {
     DeltaTarget::new(format!("s3://{name}/lake"))
         .s3(s3.credentials(Server::ACCESS_KEY, secret))
         .commit_interval(Duration::ZERO)
+}
+
+fn store(bucket: &str) -> AmazonS3 {
+    let options = Server::shared().options().into_iter();
+    let store = options.fold(AmazonS3Builder::new(), |it, (key, value)| it.with_config(key.parse().unwrap(), value));
+    store.with_bucket_name(bucket).build().unwrap()
 }
 
 /// Leaves a table as a crash does that comes before its last commit.
@@ -66,15 +72,32 @@ async fn a_history_passes_the_kit() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_mirror_in_a_bucket_passes_the_kit() {
     let name = Server::shared().bucket();
-    let options = Server::shared().options().into_iter();
-    let store = options.fold(AmazonS3Builder::new(), |it, (key, value)| it.with_config(key.parse().unwrap(), value));
-    let store = Arc::new(store.with_bucket_name(&name).build().unwrap());
+    let store = Arc::new(store(&name));
     let read = async |table: &str| {
         // delta-rs knows the scheme `s3` only with another crate.
         let url = || format!("memory:///lake/kit/{table}").parse().unwrap();
         mirrored(read(DeltaTableBuilder::from_url(url()).unwrap().with_storage_backend(store.clone(), url())).await)
     };
     check_target(Guarantee::ExactlyOnce, |_| bucket(&name, Server::SECRET_KEY), read).await;
+}
+
+#[tokio::test]
+async fn a_table_in_a_bucket_gets_checkpoints_at_its_own_interval() {
+    let (lake, name) = (Lake::new(), Server::shared().bucket());
+    let options = serde_json::json!(std::collections::BTreeMap::from(Server::shared().options()));
+    let table = format!("'s3://{name}/lake/s/t', storage_options={options}");
+    let columns = "pa.schema([('id', pa.int32()), ('v', pa.string())]).empty_table()";
+    lake.python(&format!(
+        "write_deltalake({table}, data={columns}, configuration={{'delta.checkpointInterval': '2'}})"
+    ));
+    let mut target = opened(bucket(&name, Server::SECRET_KEY)).await;
+    for change in [(Op::Insert, "1,a"), (Op::Update, "1,?,2,?")] {
+        commit(&mut target, &[batch(&pairs("t"), &[change])]).await.unwrap();
+    }
+    let checkpoint = format!("lake/s/t/_delta_log/{:020}.checkpoint.parquet", 2);
+    store(&name).head(&checkpoint.into()).await.unwrap();
+    let seen = lake.python(&format!("print(DeltaTable({table}).to_pyarrow_table().to_pylist())"));
+    assert_eq!(seen, "[{'id': 2, 'v': 'a'}]");
 }
 
 #[tokio::test]
