@@ -18,6 +18,7 @@
 //! | `delta` | `DeltaTarget`, for Delta Lake tables in a folder or on S3 |
 //! | `script` | `ScriptSource`, `ScriptStep` and `ScriptTarget`, which run Rhai |
 //! | `qlik` | `QlikTarget`, and compiles SQLite |
+//! | `snowflake` | `SnowflakeTarget` |
 //! | `databricks` | `DatabricksTarget`, and compiles Arrow |
 //! | `batches` | `postgres::batches`: atomic batches of JSON records, and durable jobs |
 //! | `server` | `server`: the HTTP service, and with `cli` the command `mightyetl serve` |
@@ -43,6 +44,8 @@ pub use mightyetl_connectors::mysql::{self, MySqlSource, MySqlTarget};
 pub use mightyetl_connectors::qlik::{self, QlikTarget};
 #[cfg(feature = "script")]
 pub use mightyetl_connectors::script::{self, ScriptSource, ScriptStep, ScriptTarget};
+#[cfg(feature = "snowflake")]
+pub use mightyetl_connectors::snowflake::{self, SnowflakeTarget};
 #[cfg(feature = "sql")]
 pub use mightyetl_connectors::sql::{self, SqlSource, SqlStep};
 #[cfg(feature = "sqlite")]
@@ -87,6 +90,8 @@ pub fn registry() -> Registry {
     let registry = registry.target("qlik", QlikTarget::checked);
     #[cfg(feature = "databricks")]
     let registry = registry.target("databricks", DatabricksTarget::checked);
+    #[cfg(feature = "snowflake")]
+    let registry = registry.target("snowflake", SnowflakeTarget::checked);
     let registry = registry.letter_store("file", Ok::<LetterFile, _>);
     #[cfg(feature = "postgres")]
     let registry = registry.letter_store("postgres", Ok::<PgLetters, _>);
@@ -103,6 +108,7 @@ pub fn registry() -> Registry {
         "postgres",
         "qlik",
         "script",
+        "snowflake",
         "sql",
         "sqlite",
     ];

@@ -18,6 +18,8 @@ pub mod mysql;
 pub mod qlik;
 #[cfg(feature = "script")]
 pub mod script;
+#[cfg(feature = "snowflake")]
+pub mod snowflake;
 #[cfg(feature = "sql")]
 pub mod sql;
 #[cfg(feature = "sqlite")]

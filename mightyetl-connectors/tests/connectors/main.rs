@@ -14,6 +14,8 @@ mod ldap;
 mod qlik;
 #[cfg(feature = "script")]
 mod script;
+#[cfg(feature = "snowflake")]
+mod snowflake;
 #[cfg(all(feature = "sql", feature = "sqlite"))]
 mod sql;
 #[cfg(any(feature = "databricks", feature = "qlik", feature = "snowflake"))]
