@@ -37,22 +37,6 @@ impl WarehouseType {
         Arc::new(Field::new("element", self.arrow(), true))
     }
 
-    /// The reverse of [`Self::arrow`]. A list gets a comma as its delimiter.
-    pub(crate) fn of_arrow(ty: &DataType) -> Option<Self> {
-        match ty {
-            &DataType::Decimal128(precision, scale @ 0..) => Some(Self::Decimal { precision, scale: scale as u8 }),
-            DataType::Timestamp(TimeUnit::Microsecond, Some(_)) => Some(Self::TimestampTz),
-            DataType::List(field) => {
-                Some(Self::List { element: Box::new(Self::of_arrow(field.data_type())?), delimiter: b',' })
-            }
-            _ => {
-                use WarehouseType::*;
-                let plain = [Boolean, Int16, Int32, Int64, Float32, Float64, Text, Binary, Date, Timestamp];
-                plain.into_iter().find(|plain| plain.arrow() == *ty)
-            }
-        }
-    }
-
     /// A column with one value, or NULL, in every row.
     pub(crate) fn repeated(&self, text: Option<&str>, rows: usize) -> Result<ArrayRef> {
         let mut builder = Builder::new(self);
