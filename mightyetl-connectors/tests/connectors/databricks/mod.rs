@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mightyetl_connectors::databricks::{DatabricksTarget, Mode};
+use mightyetl_connectors::file::FileSource;
 use mightyetl_connectors::http::{Client, ClientOptions, Method, Request, Url};
 use mightyetl_core::testkit::{Contents, Guarantee, Script, check_target};
-use mightyetl_core::{Batch, Column, Context, ErrorKind, Op, Pipeline, Table, TableName, Target, Type};
+use mightyetl_core::{Batch, Column, Context, ErrorKind, Op, Pipeline, Registry, Table, TableName, Target, Type};
 use serde_json::{Value, json};
 
 use self::workspace::{CATALOG, CLIENT, WAREHOUSE, Workspace, failed};
@@ -118,6 +119,26 @@ async fn a_statement_that_fails_inside_a_200_commits_nothing_and_quotes_no_row()
     pipeline().limits(|limits| limits.startup_patience = Duration::from_mins(5)).run().await.unwrap();
     assert_eq!(read(&workspace, "SELECT id FROM $.t").await, ["1"]);
     assert_eq!((workspace.staged_files(), workspace.service.state().failures.len()), (0, 0));
+}
+
+#[tokio::test]
+async fn a_descriptor_with_hyphens_in_its_keys_runs_and_runs_again() {
+    let (workspace, folder) = (Workspace::start().await, tempfile::tempdir().unwrap());
+    let (host, token, schema) = (workspace.server.url(), workspace.service.tokens.issue(), &workspace.service.schema);
+    let descriptor = format!(
+        "extract: [{{ type: file, config: {{ path: in.csv }} }}]
+consume:
+  - type: databricks
+    config: {{ host: '{host}', http-path: /sql/1.0/warehouses/{WAREHOUSE}, token: {token}, catalog: {CATALOG},
+      schema: {schema}, table: people, write-mode: merge, merge-keys: id, commit-interval: 1h }}"
+    );
+    std::fs::write(folder.path().join("job.yaml"), descriptor).unwrap();
+    let registry = Registry::new().source("file", FileSource::checked).target("databricks", DatabricksTarget::checked);
+    for name in ["Ada", "Grace"] {
+        std::fs::write(folder.path().join("in.csv"), format!("id,name\n1,{name}\n")).unwrap();
+        registry.load(folder.path().join("job.yaml")).unwrap().again().run().await.unwrap();
+        assert_eq!(read(&workspace, "SELECT name FROM $.people").await, [name]);
+    }
 }
 
 #[tokio::test]

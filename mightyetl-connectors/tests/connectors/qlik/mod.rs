@@ -38,8 +38,10 @@ fn notes() -> Arc<Table> {
     table("notes", [Column::new("note", Type::Text)])
 }
 
-/// A transaction for each list of changes. Empty text is NULL.
-fn script(transactions: &[&[(Op, &Arc<Table>, &[&str])]]) -> Script {
+/// Empty text is NULL.
+type Change<'a> = (Op, &'a Arc<Table>, &'a [&'a str]);
+
+fn script(transactions: &[&[Change<'_>]]) -> Script {
     let mut offsets = 1..;
     let batches = transactions.iter().map(|changes| {
         let mut batch = Batch::new("log");
