@@ -67,14 +67,17 @@ pub struct Behaviour {
     pub mishaps: Vec<ingest::Mishap>,
 }
 
+/// How often a statement is still to be called running, and its result.
+type Outcome = (usize, Result<Rows, Value>);
+
 pub struct Account {
     pub schema: String,
     pub behaviour: Mutex<Behaviour>,
     pub tokens: Tokens,
     /// The text of each statement that ran.
     pub statements: Mutex<Vec<String>>,
-    /// By request id, which is also the handle: how often it is still to be called running, and its outcome.
-    outcomes: tokio::sync::Mutex<HashMap<String, (usize, Result<Rows, Value>)>>,
+    /// By request id, which is also the handle.
+    outcomes: tokio::sync::Mutex<HashMap<String, Outcome>>,
 }
 
 pub struct Snowflake {
