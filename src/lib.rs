@@ -9,12 +9,14 @@
 //! | `kafka` (default) | `KafkaSource`, `KafkaTarget`, and compiles librdkafka |
 //! | `kafka-ssl`, `kafka-ssl-vendored` | TLS and SCRAM for Kafka, on the system's OpenSSL or a bundled one |
 //! | `kafka-gssapi` | Kerberos for Kafka |
+//! | `avro` | Avro with a schema registry, for Kafka |
 //! | `mysql` | `MySqlSource` and `MySqlTarget`, for MySQL and MariaDB |
 //! | `http` | `HttpSource` and `HttpTarget` |
 //! | `ldap` | `LdapSource` and `LdapTarget` |
 //! | `sql` | `SqlSource` and `SqlStep`, on PostgreSQL and, with their features, on MySQL and SQLite |
 //! | `sqlite` | `SqliteTarget`, and compiles SQLite |
-//! | `file` | `FileSource`, `FileStep` and `FileTarget`: CSV, TSV, JSON and JSON Lines |
+//! | `file` | `FileSource`, `FileStep` and `FileTarget`: CSV, TSV, JSON, JSON Lines and LDIF |
+//! | `parquet` | Parquet in those, and compiles Arrow |
 //! | `delta` | `DeltaTarget`, for Delta Lake tables in a folder or on S3 |
 //! | `script` | `ScriptSource`, `ScriptStep` and `ScriptTarget`, which run Rhai |
 //! | `qlik` | `QlikTarget`, and compiles SQLite |
