@@ -33,7 +33,9 @@ const BATCHES: [(&str, &str, &str); 3] = [
     (
         "delta-batch scattered",
         "delta-written scattered",
-        "UPDATE orders SET amount = amount + 1 WHERE id IN (SELECT g * :last::bigint / 1000 FROM generate_series(1, 1000) g)",
+        // Other rows each time: those that have just changed are together in one small file.
+        "UPDATE orders SET amount = amount + 1 WHERE id = ANY (ARRAY(
+            SELECT g * (:last / 1000) - random(0, :last / 1000 - 1) FROM generate_series(1, 1000) g))",
     ),
 ];
 
