@@ -9,6 +9,11 @@ READERS = {
 }
 
 
+def count(name):
+    """A table that has not been made yet has no rows."""
+    return delta(name).to_pyarrow_dataset().count_rows() if DeltaTable.is_deltatable(f"{ROOT}/{name}", OPTIONS) else 0
+
+
 def text(value):
     """A value as Postgres takes it in."""
     if isinstance(value, bytes):

@@ -73,6 +73,8 @@ fn converges(seed: u64, lake: &Lake, checks: &str) {
                 refill(round);
             }
         }
+        let copied = read(lake, &format!("print(sum(count(f'public/{{table}}') for table in {TABLES:?}))"));
+        assert!((1..5000).contains(&copied.trim().parse::<u32>().unwrap()), "no partial copy to resume: {copied}");
 
         for round in 0..5 {
             let run = Throttled::start(&job);
