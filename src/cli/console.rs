@@ -8,6 +8,8 @@ use std::time::Duration;
 use indicatif::MultiProgress;
 use mightyetl::{Error, Result};
 use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 /// Standard error. What is written to it appears above the progress bars.
 #[derive(Clone)]
@@ -31,7 +33,11 @@ impl Console {
             _ => LevelFilter::INFO,
         };
         let console = self.clone();
-        tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(move || console.clone()).init();
+        // Delta's libraries narrate each read of a table at INFO.
+        let libraries = if level == LevelFilter::INFO { LevelFilter::WARN } else { level };
+        let filter = Targets::new().with_default(libraries).with_target("mightyetl", level);
+        let logs = tracing_subscriber::fmt().with_max_level(level).with_target(false);
+        logs.with_writer(move || console.clone()).finish().with(filter).init();
         Ok(())
     }
 
