@@ -2,7 +2,9 @@
 //!
 //! A path, a query and a body may hold secrets or row values, so an error names only the server and the status.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -132,7 +134,7 @@ impl Client {
             bearer: None,
             pace: Pace::new(options.rate_limit)?,
             options: options.clone(),
-            answered: AtomicBool::new(false),
+            answered: AtomicBool::new(heard_from().contains(&route(home, options))),
         })
     }
 
@@ -257,7 +259,9 @@ impl Client {
         self.pace.turn().await;
         let failed = |error| failure(&url, timeout, error);
         let mut incoming = outgoing.headers(headers).send().await.map_err(failed)?;
-        self.answered.store(true, Ordering::Relaxed);
+        if !self.answered.swap(true, Ordering::Relaxed) {
+            heard_from().insert(route(&self.home, &self.options));
+        }
         let (limit, mut body) = (self.options.max_response_bytes, Vec::new());
         while let Some(chunk) = incoming.chunk().await.map_err(failed)? {
             if body.len() + chunk.len() > limit {
@@ -292,6 +296,17 @@ fn failure(url: &Url, timeout: Duration, error: reqwest::Error) -> Error {
         Error::transient(format!("the request to {server} failed: {}", cause(error)))
             .with_remedy("check `url` and that the server runs; for a private authority, set `client.ca_file`")
     }
+}
+
+/// The servers that have answered this process. A pipeline makes new clients when it reopens during an outage.
+fn heard_from() -> MutexGuard<'static, BTreeSet<String>> {
+    static SERVERS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    SERVERS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A server that answers a client says nothing for one that trusts other authorities.
+fn route(home: &Url, options: &ClientOptions) -> String {
+    format!("{} {:?}", server(home), options.ca_file)
 }
 
 /// What may be shown of a URL.

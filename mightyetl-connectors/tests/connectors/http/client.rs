@@ -94,10 +94,19 @@ async fn an_outage_is_transient_but_a_server_that_never_answered_is_not() {
     assert_eq!(failure(&down.url, Duration::from_secs(30)).await.kind(), ErrorKind::Transient);
     assert_eq!(down.seen().len(), 2);
 
-    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let error = failure(&format!("http://{}", silent.local_addr().unwrap()), Duration::from_millis(50)).await;
+    // Another test's server may have answered on the same port of 127.0.0.1.
+    let silent = TcpListener::bind("127.0.0.2:0").await.unwrap();
+    let url = format!("http://{}", silent.local_addr().unwrap());
+    let error = failure(&url, Duration::from_millis(50)).await;
     assert_eq!(error.kind(), ErrorKind::Fatal);
     assert!(error.cause().contains("did not answer within 50ms") && !error.to_string().contains("s3cret"), "{error}");
+
+    let busy = axum::Router::new().fallback(async || StatusCode::SERVICE_UNAVAILABLE);
+    let serving = tokio::spawn(async { axum::serve(silent, busy).await });
+    failure(&url, Duration::from_secs(30)).await;
+    serving.abort();
+    _ = serving.await;
+    assert_eq!(failure(&url, Duration::from_secs(30)).await.kind(), ErrorKind::Transient, "a new client's outage");
 }
 
 #[tokio::test]
