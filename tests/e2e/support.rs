@@ -167,7 +167,9 @@ impl Running {
 
     pub fn wait(mut self) -> Ended {
         eventually("mightyetl to exit", || self.child.try_wait().unwrap().is_some());
-        Ended { code: self.child.wait().unwrap().code(), stdout: self.stdout(), stderr: self.stderr() }
+        let status = self.child.wait().unwrap();
+        let signal = if status.code().is_none() { status.to_string() } else { String::new() };
+        Ended { code: status.code(), stdout: self.stdout(), stderr: self.stderr() + &signal }
     }
 }
 

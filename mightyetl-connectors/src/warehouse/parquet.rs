@@ -34,7 +34,6 @@ pub(crate) fn error(error: ParquetError) -> Error {
 /// Writes one file, and holds no more than a row group.
 pub(crate) struct ParquetWriter<W: Write + Send> {
     writer: ArrowWriter<Lent<W>>,
-    rows: usize,
 }
 
 impl<W: Write + Send> ParquetWriter<W> {
@@ -45,15 +44,11 @@ impl<W: Write + Send> ParquetWriter<W> {
     pub(crate) fn with_properties(out: W, schema: SchemaRef, properties: WriterProperties) -> Result<Self> {
         // Parquet's own types say all there is to say of these columns.
         let options = ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
-        Ok(Self {
-            writer: ArrowWriter::try_new_with_options(Lent(Some(out)), schema, options).map_err(error)?,
-            rows: 0,
-        })
+        Ok(Self { writer: ArrowWriter::try_new_with_options(Lent(Some(out)), schema, options).map_err(error)? })
     }
 
     pub(crate) fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         self.writer.write(batch).map_err(error)?;
-        self.rows += batch.num_rows();
         // Each column has buffers of its own, which alone must not end a wide table's row groups after a few rows.
         if self.writer.in_progress_size() >= ROW_GROUP_BYTES || self.writer.memory_size() >= 4 * ROW_GROUP_BYTES {
             self.writer.flush().map_err(error)?;
@@ -64,10 +59,6 @@ impl<W: Write + Send> ParquetWriter<W> {
     /// About how large the file would be if it ended here.
     pub(crate) fn size(&self) -> usize {
         self.writer.bytes_written() + self.writer.in_progress_size()
-    }
-
-    pub(crate) fn rows(&self) -> usize {
-        self.rows
     }
 
     /// Ends the file, and gives back what it was written to, flushed.

@@ -78,6 +78,9 @@ impl Connection {
             ("reconnect.backoff.max.ms", "1000"),
             ("retry.backoff.ms", "10"),
         ];
+        // Otherwise OpenSSL frees its state at the process's exit, under threads that are still making a client.
+        #[cfg(feature = "ssl")]
+        openssl::init();
         let brokers = [("bootstrap.servers", self.brokers.as_str())];
         let ours = COMMON.into_iter().chain(defaults.iter().copied());
         let all = ours.chain(self.properties.iter()).chain(fixed.iter().copied()).chain(brokers);
