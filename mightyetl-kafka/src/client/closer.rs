@@ -1,4 +1,4 @@
-//! Closes consumers in the background, as that takes each 100 ms.
+//! Closes clients in the background, as that takes each 100 ms.
 
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -12,15 +12,15 @@ use super::Observer;
 /// librdkafka puts no limit on closing a consumer.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// Threads that close a consumer each. They are waited for, as the process should not exit under them.
+/// Threads that close a client each. They are waited for, as the process should not exit under them.
 #[derive(Default)]
 pub(crate) struct Closer(Mutex<Vec<JoinHandle<()>>>);
 
 impl Closer {
-    pub(crate) fn close(&self, consumer: BaseConsumer<Observer>) {
+    pub(crate) fn close(&self, client: impl Send + 'static) {
         let mut threads = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         threads.retain(|thread| !thread.is_finished());
-        threads.extend(std::thread::Builder::new().spawn(|| drop(consumer)));
+        threads.extend(std::thread::Builder::new().spawn(|| drop(client)));
     }
 
     pub(crate) fn adopt(self: &Arc<Self>, consumer: BaseConsumer<Observer>) -> Adopted {

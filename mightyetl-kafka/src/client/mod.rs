@@ -5,9 +5,12 @@ mod cluster;
 mod errors;
 mod properties;
 
+use std::time::Duration;
+
 use mightyetl_core::{Error, Result};
 use rdkafka::config::FromClientConfigAndContext;
-use rdkafka::consumer::BaseConsumer;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::{Offset, TopicPartitionList};
 use tokio::sync::oneshot;
 
 pub(crate) use self::closer::{Adopted, Closer};
@@ -87,6 +90,15 @@ impl Connection {
         let mut config: rdkafka::ClientConfig = all.map(|(name, value)| (name.into(), value.into())).collect();
         config.set_log_level(rdkafka::config::RDKafkaLogLevel::Debug);
         config.create_with_context(Observer::default()).map_err(|error| self.properties.refusal(error))
+    }
+}
+
+/// Has a consumer find the leaders of partitions that it is about to be assigned, which it would otherwise do only a
+/// second later. It blocks. A failure shows in the reading.
+pub(crate) fn find_leaders(consumer: &BaseConsumer<Observer>, partitions: &TopicPartitionList) {
+    let mut ends = partitions.clone();
+    if ends.count() > 0 && ends.set_all_offsets(Offset::End).is_ok() {
+        _ = consumer.offsets_for_times(ends, Duration::from_secs(1));
     }
 }
 

@@ -35,6 +35,8 @@ impl Desk {
         on_thread(move || {
             let fixed = [("isolation.level", "read_uncommitted")];
             let client = settings.closer.adopt(settings.connection.consumer(&settings.group, &[], &fixed)?);
+            // A consumer connects only once it is asked something.
+            _ = client.fetch_metadata(None, Duration::from_millis(250));
             let id = reach(&settings.connection, client.client(), |wait| _ = client.poll(wait))?;
             Ok(Arc::new(Self { client, settings, cluster_id: id.unwrap_or_default() }))
         })

@@ -75,7 +75,9 @@ async fn count(desk: &Arc<Desk>) -> Result<u32> {
         if partitions.is_empty() { SHARDS_WITHOUT_TOPICS } else { partitions.len().min(MOST_SHARDS_BY_DEFAULT) };
     on_thread(move || {
         let layout = layout(settings.shards.unwrap_or(usual as u32));
-        let topics = Cluster::connect(&settings.connection)?.ensure(&[settings.shards_topic()], &layout)?;
+        let cluster = Cluster::connect(&settings.connection)?;
+        let topics = cluster.ensure(&[settings.shards_topic()], &layout)?;
+        settings.closer.close(cluster);
         fixed(&settings, &topics[0])
     })
     .await

@@ -21,7 +21,7 @@ use super::desk::{Bounds, Desk, explain, list};
 use super::place::{Partition, Place};
 use super::start;
 use super::truncate::Meeting;
-use crate::client::Adopted;
+use crate::client::{Adopted, find_leaders};
 
 /// How soon after the last record it looks for offsets without one, and how often otherwise.
 const QUIET: Duration = Duration::from_millis(5);
@@ -34,8 +34,10 @@ pub(super) struct Fetcher {
 }
 
 impl Fetcher {
-    pub(super) fn new(desk: &Desk) -> Result<Self> {
+    /// It blocks.
+    pub(super) fn new(desk: &Desk, partitions: &[Partition]) -> Result<Self> {
         let mut consumer = desk.settings.connection.reader(&desk.settings.group, &[("auto.offset.reset", "error")])?;
+        find_leaders(&consumer, &list(partitions.iter().map(|partition| (partition, Offset::End))));
         let arrived = Arc::new(Notify::new());
         let notify = arrived.clone();
         consumer.set_nonempty_callback(move || notify.notify_one());

@@ -47,9 +47,9 @@ impl Session {
             tracing::warn!(pipeline = pipeline.name(), "no Kafka topic matches {} yet", desk.settings.topics.text);
         }
         partitions.retain(|partition| partition.is_in(shard));
-        let bounds = desk.ask(move |desk| desk.bounds(&partitions)).await?;
+        let meet = move |desk: &Desk| Ok((desk.bounds(&partitions)?, Fetcher::new(desk, &partitions)?));
+        let (bounds, fetcher) = desk.ask(meet).await?;
         catalog.finite |= is_preview;
-        let fetcher = Fetcher::new(&desk)?;
         Ok((Self { desk, shard, fetcher, decoder, bounds, member, is_preview, _tenancy: tenancy }, catalog))
     }
 

@@ -9,7 +9,7 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::{Message, Offset, TopicPartitionList};
 
-use crate::client::{Adopted, Closer, Connection, on_thread};
+use crate::client::{Adopted, Closer, Connection, find_leaders, on_thread};
 use crate::source::explain;
 
 const MOST_BYTES: usize = 512 << 10;
@@ -54,7 +54,8 @@ impl PartitionReader {
 impl Reader for PartitionReader {
     async fn next(&mut self, patience: Duration) -> Result<Records> {
         if !std::mem::replace(&mut self.is_assigned, true) {
-            self.partition.assign(self.position)?;
+            let (partition, position) = (self.partition.clone(), self.position);
+            on_thread(move || partition.assign(position)).await?;
         }
         let (partition, first_end) = (self.partition.clone(), self.first_end);
         let (records, position) = on_thread(move || partition.poll(patience, first_end)).await?;
@@ -80,6 +81,7 @@ impl Partition {
     fn assign(&self, from: u64) -> Result<()> {
         let mut list = TopicPartitionList::new();
         let added = list.add_partition_offset(&self.topic, self.index, Offset::Offset(from as i64));
+        find_leaders(&self.consumer, &list);
         added.and_then(|()| self.consumer.assign(&list)).map_err(|error| self.explain(&error))
     }
 

@@ -13,7 +13,7 @@ use rdkafka::{Message, Offset, TopicPartitionList};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::client::{Cluster, Connection, Layout, Observer, Topic};
+use crate::client::{Cluster, Connection, Layout, Observer, Topic, find_leaders};
 
 const FORMAT_VERSION: u32 = 1;
 const FULL: &str = "full";
@@ -199,6 +199,7 @@ pub(super) fn read_records(
     let mut partitions = TopicPartitionList::new();
     partitions
         .add_partition_offset(topic, 0, Offset::Beginning)
+        .map(|()| find_leaders(&consumer, &partitions))
         .and_then(|()| consumer.assign(&partitions))
         .map_err(failed)?;
     loop {
