@@ -33,12 +33,12 @@ impl Console {
             _ => LevelFilter::INFO,
         };
         let console = self.clone();
-        // Delta's libraries narrate each read of a table at INFO.
-        let libraries = if level == LevelFilter::INFO { LevelFilter::WARN } else { level };
-        let filter = Targets::new().with_default(libraries).with_target("mightyetl", level);
-        let logs = tracing_subscriber::fmt().with_max_level(level).with_target(false);
-        logs.with_writer(move || console.clone()).finish().with(filter).init();
-        Ok(())
+        // Below WARN, other libraries tell of requests and values. So does the `log` crate, which `init` would let in.
+        let filter = Targets::new().with_default(LevelFilter::WARN);
+        let filter = filter.with_targets(["mightyetl", "librdkafka"].map(|target| (target, level)));
+        let logs = tracing_subscriber::fmt().with_max_level(level).with_target(false).with_ansi(false);
+        tracing::subscriber::set_global_default(logs.with_writer(move || console.clone()).finish().with(filter))
+            .map_err(Error::fatal)
     }
 
     pub fn say(&self, message: impl Display) {
