@@ -73,6 +73,14 @@ impl ClientContext for Observer {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         self.has_heard.store(true, Ordering::Relaxed);
         tracing::debug!(target: "librdkafka", facility, "{message}");
+        // librdkafka goes on at the old offsets, and says so nowhere else. An id of zeros is one that was not known yet.
+        if facility == "METADATA"
+            && message
+                .split_once(" changed id from ")
+                .is_some_and(|(_, ids)| !ids.starts_with("AAAAAAAAAAAAAAAAAAAAAA"))
+        {
+            _ = self.failure.set(Error::transient("a Kafka topic was deleted and created again"));
+        }
         if level as i32 <= RDKafkaLogLevel::Info as i32 && facility == "FAIL" {
             // The message starts with the name of librdkafka's thread.
             self.remember(message.split_once("]: ").map_or(message, |(_, rest)| rest));

@@ -36,7 +36,12 @@ pub(super) struct Fetcher {
 impl Fetcher {
     /// It blocks.
     pub(super) fn new(desk: &Desk, partitions: &[Partition]) -> Result<Self> {
-        let mut consumer = desk.settings.connection.reader(&desk.settings.group, &[("auto.offset.reset", "error")])?;
+        let connection = &desk.settings.connection;
+        // Its observer then hears of a topic that was made anew, ahead of that topic's records.
+        let asked = connection.properties.iter().filter(|(name, _)| *name == "debug").map(|(_, contexts)| contexts);
+        let debug = asked.chain(["metadata"]).collect::<Vec<_>>().join(",");
+        let mut consumer =
+            connection.reader(&desk.settings.group, &[("auto.offset.reset", "error"), ("debug", &debug)])?;
         find_leaders(&consumer, &list(partitions.iter().map(|partition| (partition, Offset::End))));
         let arrived = Arc::new(Notify::new());
         let notify = arrived.clone();
@@ -109,7 +114,9 @@ impl<'a> Reader<'a> {
         loop {
             let mut polled = 0;
             while polled < context.limits().batch_rows {
-                match fetcher.consumer.poll(Duration::ZERO) {
+                let message = fetcher.consumer.poll(Duration::ZERO);
+                fetcher.consumer.context().healthy()?;
+                match message {
                     Some(Ok(message)) => self.take(&message).await?,
                     Some(Err(error)) => self.bear(error)?,
                     None if fetcher.consumer.context().has_heard() => {}
