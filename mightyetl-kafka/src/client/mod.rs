@@ -57,8 +57,6 @@ impl Connection {
         let defaults = [
             ("queued.max.messages.kbytes", "4096"),
             ("queued.min.messages", "20000"),
-            // These count bytes before decompression. A larger batch still comes, alone.
-            ("max.partition.fetch.bytes", "262144"),
             ("fetch.queue.backoff.ms", "2"),
             // A partition that goes on after a pause waits for the fetch under way.
             ("fetch.wait.max.ms", "100"),
